@@ -1,0 +1,73 @@
+"""Everything that rawcuda raises or warns of."""
+
+from __future__ import annotations
+
+from typing import Any
+
+
+class Error(Exception):
+    """The base of every rawcuda error."""
+
+    def __str__(self) -> str:
+        # KeyError would put the message in quotes.
+        return Exception.__str__(self)
+
+
+class ArgumentError(Error, TypeError, ValueError):
+    """A value of the wrong type, size or range. Nothing was done with it."""
+
+
+class BoundsError(ArgumentError, IndexError):
+    """An index or offset that lies outside its buffer or global."""
+
+
+class SymbolError(Error, KeyError):
+    """A name that matches nothing, or more than one thing."""
+
+
+class AddressError(Error, KeyError):
+    """An address that lies in no live memory."""
+
+
+class ClosedError(Error, ValueError):
+    """Use of something that was closed, or that went down with its context."""
+
+
+class ImageError(Error, ValueError):
+    """Input that is not well-formed PTX, cubin or fatbin."""
+
+
+class DriverError(Error, RuntimeError):
+    """A driver that is missing, unusable, or too old for what was asked."""
+
+
+class WaitTimeoutError(Error, TimeoutError):
+    """A wait that ran out of time. The work that it waited for goes on."""
+
+
+class CudaError(Error, RuntimeError):
+    """A failure status from the driver: `code` is its number and `name` its C name."""
+
+    def __init__(self, message: str, code: int, name: str) -> None:
+        super().__init__(message)
+        self.code = code
+        self.name = name
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (str(self), self.code, self.name)
+
+    def _reworded(self, message: str) -> CudaError:
+        return type(self)(message, self.code, self.name)
+
+
+class OutOfMemoryError(CudaError, MemoryError):
+    """CUDA_ERROR_OUT_OF_MEMORY."""
+
+
+class CleanupWarning(RuntimeWarning):
+    """A release that failed. What was to be released is leaked."""
+
+
+def counted(count: int, noun: str) -> str:
+    """`1 byte`, `4,096 bytes`."""
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
