@@ -1,0 +1,150 @@
+"""A driver's functions as Python callables: checked, unchecked and bare."""
+
+from __future__ import annotations
+
+import ctypes
+import operator
+from collections.abc import Callable, Sequence
+from functools import cached_property
+from typing import Any, Protocol
+
+from rawcuda.errors import ArgumentError, CudaError, DriverError, counted
+from rawcuda.raw.declare import Declaration
+from rawcuda.raw.failures import Failures
+from rawcuda.raw.generated.functions import Functions
+
+__all__ = ["Api", "Driver"]
+
+
+class Driver(Protocol):
+    """A source of driver functions. All that rawcuda does goes through one."""
+
+    location: str
+
+    def resolve(self, symbol: str, version: int, argtypes: Sequence[Any] | None) -> Callable[..., int] | None:
+        """The function as it was at that CUDA version, or None if this driver lacks it.
+
+        Without `argtypes`, every argument is a pointer that is ready to be passed.
+        """
+
+
+class Unchecked(Functions[int]):
+    """Functions that return the driver's status."""
+
+    def __init__(self, api: Api) -> None:
+        self._api = api
+
+    def _bind(self, declaration: Declaration) -> Callable[..., int]:
+        return self._api._resolve(declaration, declaration.argtypes)
+
+
+class Api(Functions[None]):
+    """Functions that check their arguments, and raise `CudaError` for a failure status."""
+
+    def __init__(self, driver: Driver) -> None:
+        self.driver = driver
+        self.unchecked = Unchecked(self)
+        self._failures = Failures(self._read_log)
+
+    @cached_property
+    def version(self) -> tuple[int, int]:
+        """The newest CUDA version that the driver supports, such as (12, 4)."""
+        number = ctypes.c_int()
+        self.cuDriverGetVersion(number)
+        return _major_minor(number.value)
+
+    def supports(self, name: str) -> bool:
+        """Whether the driver has the function of this name."""
+        declaration = _declaration(name)
+        return self.driver.resolve(declaration.symbol, declaration.version, None) is not None
+
+    def __repr__(self) -> str:
+        return f"<driver API of {self.driver.location}>"
+
+    def _bare(self, name: str) -> Callable[..., int]:
+        """An unchecked function without `argtypes`, which cost more than the call itself.
+
+        It takes only `byref` and `c_void_p.from_param` objects, bytes and None.
+        """
+        return self._resolve(_declaration(name), None)
+
+    def _error(self, name: str, arguments: Sequence[object], status: int) -> CudaError:
+        """The exception for a status that an unchecked or bare call has just returned."""
+        return self._failures.describe(_declaration(name), arguments, status)
+
+    def _resolve(self, declaration: Declaration, argtypes: Sequence[Any] | None) -> Callable[..., int]:
+        function = self.driver.resolve(declaration.symbol, declaration.version, argtypes)
+        if function is None:
+            needed, found = ("{}.{}".format(*v) for v in (_major_minor(declaration.version), self.version))
+            raise DriverError(
+                f"{declaration.name} needs a driver for CUDA {needed} or later that provides it; "
+                f"{self.driver.location} is for CUDA {found}"
+            )
+        return function
+
+    def _bind(self, declaration: Declaration) -> Callable[..., None]:
+        function = getattr(self.unchecked, declaration.name)
+        limits = [_integer_limits(argtype) for argtype in declaration.argtypes]
+        describe_failure = self._failures.describe
+
+        def checked(*arguments: Any) -> None:
+            _check_arguments(declaration, limits, arguments)
+            try:
+                status = function(*arguments)
+            except ctypes.ArgumentError as error:
+                raise ArgumentError(f"{_prototype(declaration)}: {error}") from None
+            if status:
+                raise describe_failure(declaration, arguments, status)
+
+        checked.__name__ = checked.__qualname__ = declaration.name
+        checked.__doc__ = _prototype(declaration)
+        return checked
+
+    def _read_log(self) -> str:
+        if not self.supports("cuLogsDumpToMemory"):
+            return ""
+        text = ctypes.create_string_buffer(25600)  # the most that the driver keeps
+        self.unchecked.cuLogsDumpToMemory(None, text, ctypes.c_size_t(len(text)), 0)
+        return text.value.decode(errors="replace")
+
+
+def _declaration(name: str) -> Declaration:
+    declaration = vars(Functions).get(name)
+    if not isinstance(declaration, Declaration):
+        raise ArgumentError(f"the driver API has no function {name!r}")
+    return declaration
+
+
+def _major_minor(version: int) -> tuple[int, int]:
+    return version // 1000, version % 1000 // 10
+
+
+def _prototype(declaration: Declaration) -> str:
+    return f"{declaration.name}({', '.join(declaration.parameters)})"
+
+
+def _integer_limits(argtype: Any) -> range | None:
+    code = getattr(argtype, "_type_", None)
+    if not isinstance(code, str) or code in "fd":
+        return None
+    span = 1 << 8 * ctypes.sizeof(argtype)
+    return range(-span // 2, span // 2) if code in "bhilq" else range(span)
+
+
+def _check_arguments(
+    declaration: Declaration, limits: list[range | None], arguments: tuple[Any, ...]
+) -> None:
+    """Refuse what ctypes lets through: extra arguments, integers that it would cut, and text as a pointer."""
+    if len(arguments) != len(limits):
+        raise ArgumentError(
+            f"{_prototype(declaration)} takes {counted(len(limits), 'argument')}, got {len(arguments)}"
+        )
+    for name, allowed, value in zip(declaration.parameters, limits, arguments, strict=False):
+        if allowed is None:
+            continue
+        if isinstance(value, str):
+            raise ArgumentError(f"{_prototype(declaration)}: {name} is a str; C strings are bytes")
+        if hasattr(value, "__index__") and operator.index(value) not in allowed:
+            raise ArgumentError(
+                f"{_prototype(declaration)}: {name} takes {allowed.start} to {allowed.stop - 1}, got {value}"
+            )

@@ -1,0 +1,115 @@
+"""Turns a failure status into an error that explains it."""
+
+from __future__ import annotations
+
+import ctypes
+import os
+import re
+import threading
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from rawcuda.errors import CudaError, OutOfMemoryError
+from rawcuda.raw.declare import Declaration
+from rawcuda.raw.generated import constants
+
+# After any of these the driver refuses all further work in the process.
+STICKY = frozenset(
+    {
+        constants.CUDA_ERROR_CONTAINED,
+        constants.CUDA_ERROR_ILLEGAL_ADDRESS,
+        constants.CUDA_ERROR_LAUNCH_TIMEOUT,
+        constants.CUDA_ERROR_ASSERT,
+        constants.CUDA_ERROR_HARDWARE_STACK_ERROR,
+        constants.CUDA_ERROR_ILLEGAL_INSTRUCTION,
+        constants.CUDA_ERROR_MISALIGNED_ADDRESS,
+        constants.CUDA_ERROR_INVALID_ADDRESS_SPACE,
+        constants.CUDA_ERROR_INVALID_PC,
+        constants.CUDA_ERROR_LAUNCH_FAILED,
+        constants.CUDA_ERROR_TENSOR_MEMORY_LEAK,
+        constants.CUDA_ERROR_MPS_CLIENT_TERMINATED,
+        constants.CUDA_ERROR_EXTERNAL_DEVICE,
+    }
+)
+
+_FORKED = (
+    "CUDA was started in the parent process, and does not survive a fork; "
+    "start this process with multiprocessing's 'spawn' method"
+)
+_ADVICE = {
+    constants.CUDA_ERROR_NOT_INITIALIZED: "Call cuInit(0) first",
+    constants.CUDA_ERROR_INVALID_CONTEXT: "Raw calls need a current context; see `Context.activate`",
+    constants.CUDA_ERROR_NO_DEVICE: "The driver sees no GPU; check nvidia-smi and CUDA_VISIBLE_DEVICES",
+    constants.CUDA_ERROR_SYSTEM_DRIVER_MISMATCH: (
+        "libcuda and the kernel module differ in version; after a driver update, reboot"
+    ),
+}
+_LOG_LINE = r"(?m)^\[[^]]*\]\[(?P<thread>\d+)\]\[\w+\]\[\w\] (?P<text>.*)$"
+
+
+class Failures:
+    """One driver's failures. It remembers the first kernel fault, which every later error repeats."""
+
+    def __init__(self, read_log: Callable[[], str]) -> None:
+        self.first_fault: str | None = None
+        self._read_log = read_log
+        self._process = os.getpid()
+
+    def describe(self, declaration: Declaration, arguments: Sequence[object], status: int) -> CudaError:
+        name = status_name(status)
+        shown = map("{}={}".format, declaration.parameters, map(_show, declaration.argtypes, arguments))
+        summary = f"{declaration.name}({', '.join(shown)}) failed with {name}"
+
+        forked = os.getpid() != self._process or declaration.name == "cuInit"
+        if status == constants.CUDA_ERROR_NOT_INITIALIZED and forked:
+            # The log is left alone: its lock may have been held at the fork.
+            return CudaError(f"{summary}. {_FORKED}", status, name)
+        if reason := logged_reason(self._read_log(), declaration.symbol, status):
+            summary += f": {reason}"
+        advice = self._fault_advice(summary) if status in STICKY else _ADVICE.get(status)
+        kind = OutOfMemoryError if status == constants.CUDA_ERROR_OUT_OF_MEMORY else CudaError
+        return kind(f"{summary}. {advice}" if advice else summary, status, name)
+
+    def _fault_advice(self, summary: str) -> str:
+        if self.first_fault is None:
+            self.first_fault = summary
+            return "A kernel launched earlier has faulted. Only a new process can use CUDA again"
+        return (
+            f"This repeats an earlier fault, first seen when {self.first_fault}. "
+            "Only a new process can use CUDA again"
+        )
+
+
+def status_name(status: int) -> str:
+    from rawcuda.raw.generated.enums import CUresult
+
+    return next((known.name for known in CUresult if known == status), f"CUDA_ERROR_{status}")
+
+
+def logged_reason(log: str, symbol: str, status: int) -> str:
+    """What the driver logged about this thread's last failure, if that failure was this call's.
+
+    The driver logs its reasons, and then a line that begins with "Returning".
+    """
+    thread = str(threading.get_ident())
+    lines = [match["text"] for match in re.finditer(_LOG_LINE, log) if match["thread"] == thread]
+    if not lines or not re.fullmatch(rf"Returning {status} \(\w+\) from {symbol}(_v\d)?", lines.pop()):
+        return ""
+    reasons: list[str] = []
+    while lines and not lines[-1].startswith("Returning "):
+        reasons.insert(0, lines.pop().rstrip("."))
+    return "; ".join(reasons)
+
+
+def _show(argtype: Any, value: object) -> str:
+    if isinstance(value, ctypes._SimpleCData) and not issubclass(argtype, ctypes._Pointer):
+        value = value.value
+    if value is None:
+        return "NULL"
+    if isinstance(value, int):
+        # CUdeviceptr and size_t are one ctypes class, so an address is told by its magnitude.
+        is_address = issubclass(argtype, ctypes.c_void_p) or (argtype is ctypes.c_ulonglong and value >> 40)
+        return f"{value:#x}" if is_address else str(value)
+    if isinstance(value, bytes) and argtype is ctypes.c_char_p:
+        return repr(value[:80])
+    return str(value) if isinstance(value, float) else "..."

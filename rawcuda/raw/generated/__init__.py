@@ -1,0 +1,1 @@
+"""The declarations of the driver API, written by `python -m tools.bindings`."""

@@ -1,0 +1,35 @@
+"""Chooses a driver, and loads each one once."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+from rawcuda.errors import ArgumentError
+from rawcuda.raw.libcuda import Libcuda
+
+if TYPE_CHECKING:
+    from rawcuda.raw.api import Api, Driver
+
+DRIVERS: dict[str, Callable[[], Driver]] = {"cuda": Libcuda}
+
+_named: dict[str, Driver] = {}
+_apis: dict[Driver, Api] = {}
+
+
+def load(driver: str | Driver | None = None) -> Api:
+    """The C API of a driver, given by name or as an object; by default, of `RAWCUDA_DRIVER` or "cuda".
+
+    This calls nothing that initialises the driver: `cuInit` is yours to call.
+    """
+    from rawcuda.raw.api import Api
+
+    choice = (os.environ.get("RAWCUDA_DRIVER") or "cuda") if driver is None else driver
+    if not hasattr(choice, "resolve") and choice not in DRIVERS:
+        source = "RAWCUDA_DRIVER" if driver is None else "driver"
+        raise ArgumentError(f"{source} is {choice!r}; it takes {', '.join(map(repr, DRIVERS))}")
+    # Threads may race here; `setdefault` gives all of them the winner's.
+    if isinstance(choice, str):
+        choice = _named.get(choice) or _named.setdefault(choice, DRIVERS[choice]())
+    return _apis.get(choice) or _apis.setdefault(choice, Api(choice))
