@@ -1,0 +1,69 @@
+"""Reads a function's body into a syntax tree."""
+
+from __future__ import annotations
+
+import re
+
+from rawcuda.ptx.operands import MAX_NESTING, read_operands
+from rawcuda.ptx.source import Source
+from rawcuda.ptx.syntax import Block, Directive, Instruction, Label, Location, Name
+from rawcuda.ptx.variables import IDENTIFIER, Variable, read_variables
+
+_STATEMENT = re.compile(
+    rf"""\s*+(?:
+        (?P<open>\{{) | (?P<close>\}})
+      | (?P<label>{IDENTIFIER})\s*+:(?!:)
+      | (?P<instruction>
+            (?:@\s*+(?P<negated>!?)\s*+(?P<guard>{IDENTIFIER})\s*+)?
+            (?P<opcode>[a-z]\w*+)(?P<modifiers>(?:\s*+\.[a-zA-Z1-3][\w:]*+)*+)(?P<operands>[^;]*+);)
+      | (?P<location>\.loc\s++(?P<file>\d{{1,9}})\s++(?P<line>\d{{1,9}})\s++\d++(?:[ \t]*+,[^\n]*+)?)
+      | (?P<directive>\.(?P<name>pragma|callprototype|calltargets|branchtargets)\b(?P<arguments>[^;]*+);)
+      | (?P<ignored>(?:\.file\b|\#)[^\n]*+|;)
+      | (?P<variable>)
+    )""",
+    re.VERBOSE,
+)
+
+
+def read_body(source: Source, start: int, end: int) -> Block:
+    """Read from the opening brace at `start` to its closing one."""
+    scopes: list[list[Instruction | Label | Directive | Variable | Block]] = [[]]
+    location = None
+    position = start + 1
+    while found := _STATEMENT.match(source.code, position, end):
+        position = found.end()
+        match found.lastgroup:
+            case "instruction":
+                scopes[-1].append(_instruction(source, found, location))
+            case "label":
+                scopes[-1].append(Label(found["label"]))
+            case "location":
+                location = Location(int(found["file"]), int(found["line"]))
+            case "directive":
+                scopes[-1].append(Directive(found["name"], " ".join(found["arguments"].split())))
+            case "variable":
+                if not source.code.startswith(".", position):
+                    raise source.error(position, "expected an instruction that ends in ';'")
+                variables, position = read_variables(source, position)
+                scopes[-1] += variables
+            case "open":
+                if len(scopes) > MAX_NESTING:
+                    raise source.error(position, f"scopes nest more than {MAX_NESTING} deep")
+                scopes.append([])
+            case "close":
+                block = Block(tuple(scopes.pop()))
+                if not scopes:
+                    return block
+                scopes[-1].append(block)
+    raise source.error(start, "this brace is never closed")
+
+
+def _instruction(source: Source, found: re.Match[str], location: Location | None) -> Instruction:
+    return Instruction(
+        found["opcode"],
+        tuple(found["modifiers"].replace(".", " ").split()),
+        read_operands(source, *found.span("operands"), is_call=found["opcode"] == "call"),
+        Name(found["guard"], negated=bool(found["negated"])) if found["guard"] else None,
+        source.line_at(found.start("instruction")),
+        location,
+    )
