@@ -27,12 +27,12 @@ else:
 
     def __dir__() -> list[str]:
         late = (name for module in _late_modules() for name in module.__all__)
-        return ["load", *(name for name in vars(constants) if name.startswith("CU")), *late]
+        return ["load", *(name for name in vars(constants) if not name.startswith("_")), *late]
 
     def __getattr__(name: str) -> object:
         if name == "__all__":
             return __dir__()
-        for module in _late_modules() if name.startswith(("CU", "cu", "Api", "Driver")) else ():
+        for module in _late_modules() if not name.startswith("_") else ():
             if name in module.__all__:
                 return globals().setdefault(name, getattr(module, name))
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -1,0 +1,39 @@
+"""A resident matrix: one factor stays on the device, and each call sends the other for one number."""
+
+from pathlib import Path
+
+import numpy as np
+
+import rawcuda
+
+N = 512
+
+
+def set_up(fixed: np.ndarray) -> None:
+    ctx = rawcuda.shared_context()
+    ctx.resident["fixed"] = ctx.upload(fixed)
+    ctx.resident["product"] = ctx.alloc((N, N), np.float32)
+    ctx.resident["kernels"] = ctx.load(Path(__file__).parents[1] / "ptx" / "matrix.ptx")
+
+
+def sum_of_product(matrix: np.ndarray) -> float:
+    """Is passed no context and no buffer, yet uploads only its own argument."""
+    ctx = rawcuda.shared_context()
+    kernels, product = ctx.resident["kernels"].kernels, ctx.resident["product"]
+    total = ctx.upload(np.float32(0))
+    tiles = (N // 16, N // 16)
+    kernels["multiply"].launch(
+        product, ctx.resident["fixed"], ctx.upload(matrix), N, grid=tiles, block=(16, 16)
+    )
+    kernels["sum"].launch(total, product, N * N, grid=N * N // 256, block=256)
+    return float(total.download())
+
+
+random = np.random.default_rng(0)
+fixed = random.random((N, N), np.float32)
+set_up(fixed)
+for _ in range(2):
+    matrix = random.random((N, N), np.float32)
+    total = sum_of_product(matrix)
+    np.testing.assert_allclose(total, (fixed.astype(float) @ matrix).sum(), rtol=1e-4)
+    print(f"the product sums to {total:.4g}")

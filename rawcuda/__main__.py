@@ -1,0 +1,5 @@
+import sys
+
+from rawcuda.cli import main
+
+sys.exit(main())

@@ -1,0 +1,1 @@
+"""The owning objects: contexts and what is made in them."""

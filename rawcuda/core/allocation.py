@@ -1,0 +1,197 @@
+"""Ranges of device memory, and the ways to come by one: allocate, adopt, wrap, borrow and admit."""
+
+from __future__ import annotations
+
+import gc
+import operator
+import weakref
+from collections.abc import Callable
+from ctypes import c_size_t
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from rawcuda import raw
+from rawcuda.core.collector import collect
+from rawcuda.core.layout import Layout
+from rawcuda.core.lifetime import Resource
+from rawcuda.core.state import ContextState
+from rawcuda.core.values import kind_of, unwrapped
+from rawcuda.errors import AddressError, ArgumentError, OutOfMemoryError, counted
+
+if TYPE_CHECKING:
+    from rawcuda.core.pointers import Pointers
+
+
+class Allocation(Resource):
+    """A range of device memory. A buffer and its views share one."""
+
+    noun = "buffer"
+
+    def __init__(
+        self,
+        parent: Resource,
+        address: int,
+        layout: Layout,
+        *,
+        owned: bool = False,
+        needs: object = None,
+        global_name: str = "",
+    ) -> None:
+        self.address = address
+        self.layout = layout
+        self.is_global = bool(global_name)
+        rows = layout.rows
+        self.nbytes = layout.nbytes // rows.nbytes * rows.pitch if rows else layout.nbytes
+        self.holders: set[weakref.ref[Pointers]] = set()
+        state = parent.state
+        super().__init__(
+            parent,
+            f"global {global_name!r}" if global_name else f"a buffer ({layout})",
+            partial(_free, state, address) if owned else None,
+            needs=needs,
+            waits=owned or needs is not None,
+            nbytes=self.nbytes,
+        )
+        (state.registry.add_owned if owned else state.registry.add_other)(self)
+
+    def contains(self, address: int) -> bool:
+        return self.address <= address < self.address + max(self.nbytes, 1)
+
+    def detach(self) -> None:
+        """Outlive both the `Context` that made this and the last reference to it."""
+        self.state.detached.add(self)
+        self.parent.children.discard(weakref.ref(self))
+        self.close_with(self.state)
+
+    def invalidate(self, fate: str = "") -> None:
+        super().invalidate(fate)
+        self.state.detached.discard(self)
+        for reference in self.holders.copy():
+            if holder := reference():
+                holder.reissue_ticket()
+
+
+def allocate(context: Resource, layout: Layout, pitched: bool) -> Allocation:
+    if pitched and len(layout.shape) < 2:
+        raise ArgumentError(f"only a buffer with rows can be pitched, and {layout} has none")
+    if layout.nbytes >> 63:
+        raise ArgumentError(f"{layout} needs more bytes than an address can count")
+    address, pitch = raw.CUdeviceptr(), c_size_t()
+    with context.use() as cu:
+        if pitched and layout.nbytes:
+            width, height = layout.row_bytes, layout.nbytes // layout.row_bytes
+            _with_room(context.state, layout, partial(cu.cuMemAllocPitch, address, pitch, width, height, 16))
+            layout = layout.with_pitch(pitch.value)
+        else:
+            # The driver refuses 0 bytes. With one, an empty buffer has an address like any other.
+            _with_room(context.state, layout, partial(cu.cuMemAlloc, address, layout.nbytes or 1))
+        return Allocation(context, address.value, layout, owned=True)
+
+
+def adopt(context: Resource, address: int, layout: Layout) -> Allocation:
+    with context.use() as cu:
+        whole = _driver_range(cu, address)
+        if whole.start != address:
+            raise ArgumentError(
+                f"{address:#x} is {counted(address - whole.start, 'byte')} into an allocation. "
+                "Only a whole one can be adopted; wrap or borrow a part"
+            )
+        if context.state.registry.owns(address):
+            raise ArgumentError(f"rawcuda owns {address:#x} already; ctx.lookup gives its buffer")
+        if layout.nbytes > len(whole):
+            raise _overrun(address, layout, whole.stop)
+        return Allocation(context, address, layout, owned=True)
+
+
+def wrap(context: Resource, address: int, layout: Layout, owner: object) -> Allocation:
+    """Memory that `owner` frees. With no owner, it is merely borrowed."""
+    with context.use() as cu:
+        # Memory that was mapped piece by piece is several ranges to the driver.
+        end = _driver_range(cu, address).stop if layout.nbytes else address
+        while end < address + layout.nbytes:
+            try:
+                end = _driver_range(cu, end).stop
+            except AddressError:
+                raise _overrun(address, layout, end) from None
+        return Allocation(context, address, layout, needs=owner)
+
+
+def admit(context: Resource, source: Allocation) -> Allocation:
+    """Another context's memory, kept alive until this context's work on it is done."""
+    theirs, ours = source.state, context.state
+    if theirs.cu is not ours.cu:
+        raise ArgumentError(f"{source.label} belongs to another driver")
+    with context.use(source) as cu:
+        theirs.verify(source)
+        if theirs.device != ours.device:
+            status = cu.unchecked.cuCtxEnablePeerAccess(theirs.handle, 0)
+            if status not in (raw.CUDA_SUCCESS, raw.CUDA_ERROR_PEER_ACCESS_ALREADY_ENABLED):
+                raise cu._error("cuCtxEnablePeerAccess", (theirs.handle, 0), status)
+        alias = Allocation(context, source.address, source.layout, needs=(source, source.hold()))
+    alias.close_with(source)
+    return alias
+
+
+def exact_address(value: Any) -> int:
+    """An address from an integer, or from a double that holds one exactly."""
+    value = unwrapped(value)
+    if isinstance(value, float):
+        if not value.is_integer() or value > 2**53:
+            raise ArgumentError(f"{value!r} is no address: a double holds only whole ones, up to 2**53")
+        value = int(value)
+    if isinstance(value, np.floating):
+        raise ArgumentError(f"a {value.dtype} is too narrow for an address; keep it in an int or a double")
+    if not isinstance(value, int | np.integer) or not 0 <= int(value) < 2**64:
+        raise ArgumentError(f"an address is an integer from 0 to 2**64 - 1, got {kind_of(value)}")
+    return operator.index(value)
+
+
+def find(state: ContextState, address: int) -> Allocation:
+    if found := state.registry.find(address):
+        return found
+    raise AddressError(
+        f"{address:#x} is in no live buffer of this context. Memory goes with its last reference or its "
+        "Context, unless its address came from buffer.detach()"
+    )
+
+
+def _with_room(state: ContextState, layout: Layout, attempt: Callable[[], None]) -> None:
+    collect(state)
+    try:
+        attempt()
+    except OutOfMemoryError:
+        gc.collect()
+        collect(state, wait=True)
+        try:
+            attempt()
+        except OutOfMemoryError as error:
+            state.cu.cuMemGetInfo(free := c_size_t(), total := c_size_t())
+            raise error._reworded(
+                f"no room for {layout}: {counted(layout.nbytes, 'byte')} asked, {free.value:,} of "
+                f"{total.value:,} free, {state.registry.owned_bytes:,} held by this context's buffers"
+            ) from None
+
+
+def _free(state: ContextState, address: int) -> None:
+    # In this order, since the driver may hand the address to another thread at once.
+    state.registry.remove_owned(address)
+    state.call(state.cu.cuMemFree, address)
+
+
+def _driver_range(cu: raw.Api, address: int) -> range:
+    base, size = raw.CUdeviceptr(), c_size_t()
+    status = cu.unchecked.cuMemGetAddressRange(base, size, address)
+    if status in (raw.CUDA_ERROR_NOT_FOUND, raw.CUDA_ERROR_INVALID_VALUE):
+        raise AddressError(f"the driver knows no device memory at {address:#x}")
+    if status:
+        raise cu._error("cuMemGetAddressRange", (base, size, address), status)
+    return range(base.value, base.value + size.value)
+
+
+def _overrun(address: int, layout: Layout, end: int) -> ArgumentError:
+    return ArgumentError(
+        f"{layout} is {counted(layout.nbytes, 'byte')}, "
+        f"but the memory at {address:#x} ends after {end - address:,}"
+    )

@@ -1,0 +1,86 @@
+"""Runs the releases that closing and garbage collection have queued."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import warnings
+from typing import TYPE_CHECKING
+
+from rawcuda.core import waiting
+from rawcuda.core.state import STATES, ContextState
+from rawcuda.errors import CleanupWarning, ClosedError, CudaError
+from rawcuda.raw.failures import STICKY
+
+if TYPE_CHECKING:
+    from rawcuda.core.lifetime import Release
+
+# Up to this much garbage is left queued while the device is busy. More is worth waiting for.
+_PATIENCE_BYTES = 64 << 20
+_PATIENCE_COUNT = 256
+
+
+def collect(caller: ContextState | None = None, *, wait: bool = False) -> None:
+    """Release what every idle context has queued. Only the caller's own context is ever waited for."""
+    if caller and caller.garbage and not wait:
+        garbage = caller.garbage
+        wait = len(garbage) > _PATIENCE_COUNT or sum(r.nbytes for r in garbage) > _PATIENCE_BYTES
+    progress = True
+    while progress:  # a release can end its parent's lease, in this context or another
+        progress = False
+        for state in list(STATES.values()):
+            if state.garbage and state.process == os.getpid():
+                progress |= _release_batch(state, wait and state is caller)
+
+
+def _release_batch(state: ContextState, wait: bool) -> bool:
+    # Taken before the wait, so that the wait covers all the work that could use any of it.
+    batch: list[Release] = []
+    try:
+        with contextlib.suppress(IndexError):
+            while True:
+                batch.append(state.garbage.pop())
+        if any(release.waits for release in batch) and not _settle(state, wait):
+            return False
+        while batch:
+            _run(state, batch.pop())
+        return True
+    finally:
+        state.garbage += batch
+
+
+def _settle(state: ContextState, wait: bool) -> bool:
+    """Whether the device is done with everything queued so far. cuMemFree does not promise to wait."""
+    fault_was_known = state.cu._failures.first_fault
+    try:
+        with state.active() as cu:
+            if not wait and not waiting.is_idle(state):
+                return False
+            waiting.for_streams(state)
+            cu.cuCtxSynchronize()
+    except ClosedError:
+        pass  # the context is gone, and its work with it
+    except CudaError as error:
+        if not fault_was_known:
+            _warn(f"could not wait for the device before releasing: {error}")
+        return error.code in STICKY
+    return True
+
+
+def _run(state: ContextState, release: Release) -> None:
+    fault_was_known = state.cu._failures.first_fault
+    try:
+        if release.action:
+            release.action()
+    except ClosedError:
+        pass  # it went with its context, and its handle may be someone else's by now
+    except CudaError as error:
+        if not fault_was_known:
+            _warn(f"could not release {release.label}: {error}")
+    finally:
+        release.action = release.needs = None
+        del state.unreleased[id(release)]
+
+
+def _warn(message: str) -> None:
+    warnings.warn(message, CleanupWarning, stacklevel=6)

@@ -1,0 +1,86 @@
+"""Devices and their attributes."""
+
+from __future__ import annotations
+
+import ctypes
+import operator
+from collections.abc import Mapping
+from functools import cached_property
+
+from rawcuda import raw
+from rawcuda.core.attributes import Attributes
+from rawcuda.errors import ArgumentError, counted
+
+
+class Device:
+    """One GPU. Looking at it makes no context."""
+
+    def __init__(self, ordinal: int = 0, *, driver: str | raw.Driver | None = None) -> None:
+        self._cu = raw.load(driver)
+        count = _device_count(self._cu)
+        if not hasattr(ordinal, "__index__") or ordinal not in range(count):
+            raise ArgumentError(
+                f"there is no device {ordinal!r}: the driver has {counted(count, 'device')}, from 0"
+            )
+        self.ordinal = operator.index(ordinal)
+        self._cu.cuDeviceGet(handle := raw.CUdevice(), self.ordinal)
+        self.handle = handle.value
+
+    @cached_property
+    def name(self) -> str:
+        name = ctypes.create_string_buffer(256)
+        self._cu.cuDeviceGetName(name, len(name), self.handle)
+        return name.value.decode()
+
+    @cached_property
+    def uuid(self) -> str:
+        """As nvidia-smi prints it, less the `GPU-`."""
+        import uuid
+
+        self._cu.cuDeviceGetUuid(found := raw.CUuuid(), self.handle)
+        return str(uuid.UUID(bytes=bytes(found)))
+
+    @cached_property
+    def total_bytes(self) -> int:
+        self._cu.cuDeviceTotalMem(total := ctypes.c_size_t(), self.handle)
+        return total.value
+
+    @cached_property
+    def compute_capability(self) -> tuple[int, int]:
+        return (
+            self._attribute(raw.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR),
+            self._attribute(raw.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR),
+        )
+
+    @property
+    def attributes(self) -> Mapping[str, int]:
+        """Every `CU_DEVICE_ATTRIBUTE_*` that the driver knows, such as `attributes["warp_size"]`."""
+        return Attributes(
+            "CUdevice_attribute",
+            "CU_DEVICE_ATTRIBUTE_",
+            lambda value, code: self._cu.cuDeviceGetAttribute(value, code, self.handle),
+        )
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Device) and (self._cu, self.handle) == (other._cu, other.handle)
+
+    def __hash__(self) -> int:
+        return hash((self._cu, self.handle))
+
+    def __repr__(self) -> str:
+        return f"<Device {self.ordinal}: {self.name}>"
+
+    def _attribute(self, code: int) -> int:
+        self._cu.cuDeviceGetAttribute(value := ctypes.c_int(), code, self.handle)
+        return value.value
+
+
+def devices(*, driver: str | raw.Driver | None = None) -> list[Device]:
+    """Every device that the driver sees."""
+    return [Device(ordinal, driver=driver) for ordinal in range(_device_count(raw.load(driver)))]
+
+
+def _device_count(cu: raw.Api) -> int:
+    cu.cuInit(0)
+    cu.cuDeviceGetCount(count := ctypes.c_int())
+    return count.value

@@ -1,0 +1,74 @@
+"""A launch's grid, block and shared memory: packed for the driver, and checked against the limits."""
+
+from __future__ import annotations
+
+import math
+import struct
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
+
+from rawcuda import raw
+from rawcuda.core.device import Device
+from rawcuda.errors import ArgumentError
+
+Dimensions: TypeAlias = int | Sequence[int]
+
+# A CUlaunchConfig with no attributes. As bytes it is quick to make, and safe to share between threads.
+_CONFIG = struct.Struct("<7I4xQ16x")
+_pack = _CONFIG.pack
+
+
+def pack_config(grid: Any, block: Any, shared_bytes: int, stream: int) -> bytes:
+    try:
+        if type(grid) is int and type(block) is int:
+            return _pack(grid, 1, 1, block, 1, 1, shared_bytes, stream)
+        return _pack(*_three(grid), *_three(block), shared_bytes, stream)
+    except (struct.error, TypeError, ValueError):
+        raise ArgumentError(
+            "grid and block each take one to three positive integers, and shared_bytes a count of bytes; "
+            f"got grid={grid!r}, block={block!r}, shared_bytes={shared_bytes!r}"
+        ) from None
+
+
+def show_config(config: bytes) -> str:
+    values = _CONFIG.unpack(config)
+    return f"grid={values[:3]}, block={values[3:6]}, shared_bytes={values[6]}"
+
+
+def excess(
+    config: bytes, device: Device, attribute: Callable[[int], int], required_block: Sequence[int] | None
+) -> str | None:
+    """What a configuration asks that the kernel or the device cannot give. `attribute` is the kernel's."""
+    values = _CONFIG.unpack(config)
+    grid, block, shared_bytes = values[:3], values[3:6], values[6]
+    for name, lengths, first_code in [
+        ("grid", grid, raw.CU_DEVICE_ATTRIBUTE_MAX_GRID_DIM_X),
+        ("block", block, raw.CU_DEVICE_ATTRIBUTE_MAX_BLOCK_DIM_X),
+    ]:
+        for axis, length in enumerate(lengths):
+            most = device._attribute(first_code + axis)
+            if not 1 <= length <= most:
+                return f"{name}.{'xyz'[axis]} takes 1 to {most}, got {length}"
+    if required_block and block != _three(required_block):
+        return f"it was compiled for block={_three(required_block)}, got {block}"
+    if math.prod(block) > (most := attribute(raw.CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK)):
+        return f"a block of it holds at most {most} threads, got {math.prod(block)}; {resources(attribute)}"
+    if shared_bytes > (most := attribute(raw.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES)):
+        return f"shared_bytes takes at most {most:,}, got {shared_bytes:,}; {resources(attribute)}"
+    return None
+
+
+def resources(attribute: Callable[[int], int]) -> str:
+    return (
+        f"each thread takes {attribute(raw.CU_FUNC_ATTRIBUTE_NUM_REGS)} registers and "
+        f"{attribute(raw.CU_FUNC_ATTRIBUTE_LOCAL_SIZE_BYTES):,} bytes of local memory, and each block "
+        f"{attribute(raw.CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES):,} bytes of static shared memory"
+    )
+
+
+def _three(lengths: Any) -> tuple[int, ...]:
+    if not hasattr(lengths, "__len__"):
+        return lengths, 1, 1
+    if not 1 <= len(lengths) <= 3:
+        raise ValueError
+    return (*lengths, 1, 1)[:3]

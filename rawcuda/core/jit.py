@@ -1,0 +1,90 @@
+"""Hands an image to the driver, and explains a refusal."""
+
+from __future__ import annotations
+
+import ctypes
+import re
+from typing import NamedTuple
+
+from rawcuda import raw
+from rawcuda.core.device import Device
+from rawcuda.core.image import Binary
+from rawcuda.errors import ArgumentError, CudaError
+from rawcuda.ptx.source import Source
+
+_LOG_BYTES = 1 << 18
+_MOST_LOG_LINES = 20
+
+
+class JitOptions(NamedTuple):
+    optimization_level: int | None
+    max_registers: int | None
+    line_info: bool
+    debug_info: bool
+    verbose: bool
+
+    def by_code(self) -> dict[int, int]:
+        options = {
+            raw.CU_JIT_GENERATE_LINE_INFO: int(bool(self.line_info)),
+            raw.CU_JIT_GENERATE_DEBUG_INFO: int(bool(self.debug_info)),
+            raw.CU_JIT_LOG_VERBOSE: int(bool(self.verbose)),
+        }
+        for name, code, allowed in [
+            ("optimization_level", raw.CU_JIT_OPTIMIZATION_LEVEL, range(5)),
+            ("max_registers", raw.CU_JIT_MAX_REGISTERS, range(1, 256)),
+        ]:
+            if (value := getattr(self, name)) is not None:
+                if value not in allowed:
+                    raise ArgumentError(f"{name} takes {allowed[0]} to {allowed[-1]}, got {value!r}")
+                options[code] = int(value)
+        return options
+
+
+def load_image(device: Device, image: Source | Binary, options: JitOptions) -> tuple[int, str]:
+    """Load into the current context. Returns the module's handle and the JIT's log."""
+    errors, notes = ctypes.create_string_buffer(_LOG_BYTES), ctypes.create_string_buffer(_LOG_BYTES)
+    settings = options.by_code() | {
+        raw.CU_JIT_ERROR_LOG_BUFFER: ctypes.addressof(errors),
+        raw.CU_JIT_ERROR_LOG_BUFFER_SIZE_BYTES: _LOG_BYTES,
+        raw.CU_JIT_INFO_LOG_BUFFER: ctypes.addressof(notes),
+        raw.CU_JIT_INFO_LOG_BUFFER_SIZE_BYTES: _LOG_BYTES,
+    }
+    count = len(settings)
+    codes, values = (ctypes.c_int * count)(*settings), (ctypes.c_void_p * count)(*settings.values())
+    data = image.data if isinstance(image, Binary) else image.for_driver()
+    try:
+        device._cu.cuModuleLoadDataEx(handle := raw.CUmodule(), data, count, codes, values)
+    except CudaError as error:
+        log = errors.value.decode(errors="replace")
+        cause = _mismatch(device, image, error.code) or (error.name if log else str(error))
+        raise error._reworded(f"cannot load {image.name}: {cause}{_annotated(log, image)}") from None
+    return handle.value or 0, notes.value.decode(errors="replace")
+
+
+def _mismatch(device: Device, image: Source | Binary, status: int) -> str | None:
+    """The cause, if the image was built for another driver or device."""
+    major, minor = device.compute_capability
+    ours = f"{device.name} is sm_{major}{minor}"
+    if status == raw.CUDA_ERROR_UNSUPPORTED_PTX_VERSION:
+        version = re.search(r"\.version\s+(\S+)", image.code) if isinstance(image, Source) else None
+        return (
+            f"its PTX{f' {version[1]}' if version else ''} is newer than this driver, which is for CUDA "
+            "{0}.{1}. Update the driver, or compile with a toolkit no newer than {0}.{1}"
+        ).format(*device._cu.version)
+    if status == raw.CUDA_ERROR_NO_BINARY_FOR_GPU and isinstance(image, Binary):
+        return f"it has no code for this device: {ours}. Compile with -arch=sm_{major}{minor}, or to PTX"
+    if isinstance(image, Source) and (target := re.search(r"\.target\s+(sm_(\d{1,4})(a?))", image.code)):
+        wanted, have = int(target[2]), major * 10 + minor
+        if wanted > have or (target[3] and wanted != have):
+            return f"it targets {target[1]}, and {ours}. Compile with -arch=compute_{have} or lower"
+    return None
+
+
+def _annotated(log: str, image: Source | Binary) -> str:
+    """The JIT's log, each complaint followed by the line that it is about."""
+    lines = []
+    for complaint in log.splitlines()[:_MOST_LOG_LINES]:
+        lines.append(f"\n  {complaint}")
+        if isinstance(image, Source) and (place := re.search(r", line (\d+);", complaint)):
+            lines.append(f"\n    {place[1]} | {image.line_text(int(place[1]))}")
+    return "".join(lines)

@@ -1,0 +1,164 @@
+"""Modules, and the mappings of their kernels and globals."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator, Mapping
+from typing import TypeVar
+
+from rawcuda.core.jit import JitOptions
+from rawcuda.core.kernel import Kernel
+from rawcuda.core.lifetime import Owner, Resource
+from rawcuda.core.program import Program
+from rawcuda.core.symbol import Global
+from rawcuda.errors import ImageError, SymbolError
+from rawcuda.ptx.names import SymbolTable
+
+_Member = TypeVar("_Member")
+
+
+class Module(Owner[Program]):
+    """A loaded image. Each load has its own set of globals.
+
+    `kernels` and `globals` take a mangled name, or as much of the source name as is unambiguous.
+    """
+
+    __slots__ = ("_globals", "_kernels")
+
+    def __init__(self, context: Resource, source: object, options: JitOptions) -> None:
+        self._resource = Program(context, source, options)
+        with self._closed_on_error():
+            self._resource.read_description()
+        self._kernels = _Kernels(self._resource)
+        self._globals = _Globals(self._resource)
+
+    @property
+    def kernels(self) -> Mapping[str, Kernel]:
+        return self._kernels
+
+    @property
+    def globals(self) -> Mapping[str, Global]:
+        return self._globals
+
+    @property
+    def log(self) -> str:
+        """What the JIT said. It says nothing when the driver has the result in its cache."""
+        return self._resource.log
+
+    @property
+    def handle(self) -> int:
+        """The `CUmodule`."""
+        self._hold()
+        return self._resource.handle
+
+    def _summary(self) -> str:
+        return self._resource.name
+
+
+class _Members(Mapping[str, _Member]):
+    """Makes each member when it is first asked for."""
+
+    noun: str
+
+    def __init__(self, program: Program) -> None:
+        self._program = program
+        self._by_name: dict[str, _Member] = {}
+        self._by_symbol: dict[str, _Member] = {}
+        self._table: SymbolTable[None] | None = None
+
+    def __getitem__(self, name: str) -> _Member:
+        self._program.hold()
+        if not isinstance(name, str) or name not in self._by_name:
+            symbol = self._symbol_for(name)
+            if symbol not in self._by_symbol:
+                member = self._make(symbol)
+                if member is None:
+                    raise SymbolError(f"the driver finds no {self.noun} {name!r} in {self._program.name}")
+                self._by_symbol.setdefault(symbol, member)
+            self._by_name[name] = self._by_symbol[symbol]
+        return self._by_name[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._listing())
+
+    def __len__(self) -> int:
+        return len(self._listing())
+
+    def __repr__(self) -> str:
+        table = None if self._program.fate else self._table_if_listed()
+        return f"<{self.noun}s of {self._program.name}>" if table is None else repr(table)
+
+    def _symbol_for(self, name: str) -> str:
+        table = self._table_if_listed()
+        if table is None:
+            return _mangled(str(name))
+        if not table.matches(name) and (other_meaning := _meaning(self._program, name, self.noun)):
+            raise SymbolError(f"{name!r} in {self._program.name} is {other_meaning}")
+        return table.symbol_for(name)
+
+    def _table_if_listed(self) -> SymbolTable[None] | None:
+        if self._table is None and (symbols := self._symbols()) is not None:
+            self._table = SymbolTable(self.noun, self._program.name, dict.fromkeys(symbols))
+        return self._table
+
+    def _listing(self) -> SymbolTable[None]:
+        if (table := self._table_if_listed()) is None:
+            raise ImageError(
+                f"{self._program.name} holds no uncompressed cubin, so its {self.noun}s cannot be listed; "
+                "ask for one by its full name"
+            )
+        return table
+
+    def _symbols(self) -> list[str] | None:
+        raise NotImplementedError
+
+    def _make(self, symbol: str) -> _Member | None:
+        raise NotImplementedError
+
+
+class _Kernels(_Members[Kernel]):
+    noun = "kernel"
+
+    def _symbols(self) -> list[str] | None:
+        return self._program.kernel_symbols()
+
+    def _make(self, symbol: str) -> Kernel | None:
+        handle = self._program.function(symbol)
+        return Kernel(self._program, symbol, handle) if handle else None
+
+
+class _Globals(_Members[Global]):
+    noun = "global"
+
+    def _symbols(self) -> list[str] | None:
+        return list(self._program.placed) if self._program.lists_globals else None
+
+    def _make(self, symbol: str) -> Global | None:
+        placed = self._program.placed
+        place = placed.get(symbol) or self._program.place(symbol)
+        return Global(self._program, placed.setdefault(symbol, place)) if place else None
+
+
+def _meaning(program: Program, name: str, wanted: str) -> str | None:
+    """What a name is, when it is not the kind of thing that was asked for."""
+    described = program.description
+    kernels = SymbolTable("kernel", program.name, dict.fromkeys(program.kernel_symbols() or ()))
+    if wanted == "global" and kernels.matches(name):
+        return "a kernel, not a global; look in .kernels"
+    if SymbolTable("global", program.name, program.placed).matches(name):
+        return "a global, not a kernel; look in .globals"
+    if described and name in described.functions:
+        return "a __device__ function, which only a kernel can call"
+    if described and name in described.globals:
+        variable = described.globals[name]
+        if variable.space in ("global", "const") and variable.nbytes:
+            return "declared, but the JIT dropped it as unused"
+        return f"a .{variable.space} .{variable.type} variable, which has no address that the host can use"
+    return None
+
+
+def _mangled(name: str) -> str:
+    """The symbol of `a::b`, for an image whose symbols cannot be listed."""
+    if not re.fullmatch(r"\w+(::\w+)+", name):
+        return name
+    return f"_ZN{''.join(f'{len(part)}{part}' for part in name.split('::'))}E"

@@ -1,0 +1,55 @@
+"""The live address ranges of one driver context."""
+
+from __future__ import annotations
+
+import bisect
+import threading
+import weakref
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from rawcuda.core.allocation import Allocation
+
+
+class Registry:
+    """It keeps nothing alive.
+
+    Owned ranges never overlap, and stay listed until they are freed. The others (module globals,
+    wrapped and borrowed memory) may overlap anything, and are searched one by one.
+    """
+
+    def __init__(self) -> None:
+        self.owned_bytes = 0
+        self._lock = threading.RLock()
+        self._starts: list[int] = []
+        self._owned: dict[int, tuple[weakref.ref[Allocation], int]] = {}
+        self._others: set[weakref.ref[Allocation]] = set()
+
+    def add_owned(self, allocation: Allocation) -> None:
+        with self._lock:
+            self._owned[allocation.address] = weakref.ref(allocation), allocation.nbytes
+            self.owned_bytes += allocation.nbytes
+            bisect.insort(self._starts, allocation.address)
+
+    def remove_owned(self, address: int) -> None:
+        with self._lock:
+            if address in self._owned:
+                del self._starts[bisect.bisect_left(self._starts, address)]
+                self.owned_bytes -= self._owned.pop(address)[1]
+
+    def owns(self, address: int) -> bool:
+        return address in self._owned
+
+    def add_other(self, allocation: Allocation) -> None:
+        self._others.add(weakref.ref(allocation, self._others.discard))
+
+    def find(self, address: int) -> Allocation | None:
+        """The live allocation that contains an address: the owned one, or else the smallest."""
+        with self._lock:
+            index = bisect.bisect(self._starts, address)
+            owned = self._owned[self._starts[index - 1]][0]() if index else None
+        if owned and not owned.fate and owned.contains(address):
+            return owned
+        others = (reference() for reference in self._others.copy())
+        found = [other for other in others if other and not other.fate and other.contains(address)]
+        return min(found, key=lambda other: other.nbytes, default=None)

@@ -1,0 +1,55 @@
+"""The mapping that holds things alive by name."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, MutableMapping
+from typing import Any
+
+from rawcuda.core.lifetime import Owner, Resource
+from rawcuda.errors import ArgumentError, SymbolError
+
+
+class Resident(MutableMapping[str, Any]):
+    """An entry that has been closed counts as absent. Deleting one only lets go of it."""
+
+    def __init__(self, context: Resource) -> None:
+        self._context = context
+
+    @property
+    def _entries(self) -> dict[str, Owner[Resource]]:
+        with self._context.use():
+            return self._context.state.resident
+
+    def __getitem__(self, name: str) -> Any:
+        entry = self._entries.get(name)
+        if entry is None:
+            raise SymbolError(f"nothing is resident as {name!r}; the names are {list(self)}")
+        if entry.closed:
+            raise SymbolError(
+                f"resident {name!r} {entry._fate}. What must outlast a `with Context()` "
+                "is made through rawcuda.shared_context()"
+            )
+        return entry
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        if not isinstance(name, str):
+            raise ArgumentError(f"a resident name is a str, not {type(name).__name__}")
+        if not isinstance(value, Owner):
+            raise ArgumentError(f"resident holds buffers and modules, not {type(value).__name__}")
+        value._hold()
+        if value._resource.state is not self._context.state:
+            raise ArgumentError(f"{value!r} belongs to another context")
+        self._entries[name] = value
+
+    def __delitem__(self, name: str) -> None:
+        self[name]
+        self._entries.pop(name, None)
+
+    def __iter__(self) -> Iterator[str]:
+        return (name for name, entry in self._entries.copy().items() if not entry.closed)
+
+    def __len__(self) -> int:
+        return sum(1 for _ in self)
+
+    def __repr__(self) -> str:
+        return repr(dict(self))

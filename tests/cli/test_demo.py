@@ -1,0 +1,22 @@
+import rawcuda
+from rawcuda.cli import demo, main
+
+
+def test_the_demo_agrees_with_numpy(cu, capsys):
+    assert main(["demo"]) == 0
+    printed = capsys.readouterr().out
+    assert "0 of 20480 values differ from NumPy's" in printed
+    assert "global 'population' points to a buffer (float32[1024, 20]) that was closed" in printed
+
+
+def test_the_demo_can_fail(cu, capsys, monkeypatch):
+    monkeypatch.setattr(demo, "STEPS", 1)
+    monkeypatch.setattr(rawcuda.Global, "write", lambda *_: None)
+    assert main(["demo"]) == 1
+    assert "20480 of 20480 values differ" in capsys.readouterr().out
+
+
+def test_an_error_is_one_line(capsys, monkeypatch):
+    monkeypatch.setenv("RAWCUDA_DRIVER", "nonsense")
+    assert main(["demo"]) == 1
+    assert capsys.readouterr().err.startswith("rawcuda: RAWCUDA_DRIVER is 'nonsense'")

@@ -1,0 +1,58 @@
+import gc
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+import rawcuda
+from tests import support
+
+settings.register_profile(
+    "quick",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    max_examples=100,
+    suppress_health_check=[HealthCheck.function_scoped_fixture, HealthCheck.too_slow],
+)
+settings.load_profile("quick")
+
+
+@pytest.fixture(scope="session")
+def cu():
+    """The driver under test. Its primary context stays up, since making one takes a third of a second."""
+    try:
+        rawcuda.shared_context()
+    except rawcuda.Error as error:
+        pytest.skip(f"needs a GPU: {error}")
+    return rawcuda.raw.load()
+
+
+@pytest.fixture
+def ctx(cu):
+    """A context that must leave nothing unreleased, and the thread's context stack as it was."""
+    state = rawcuda.shared_context()._resource.state
+    before = dict(state.unreleased)
+    with rawcuda.Context() as context:
+        yield context
+    if state.unreleased.keys() - before:
+        gc.collect()  # a caught exception's frames may still hold a lease
+        rawcuda.shared_context().synchronize()
+    assert [release.label for key, release in state.unreleased.items() if key not in before] == []
+    assert support.current_context(cu) is None
+
+
+@pytest.fixture
+def spy(cu):
+    return support.Spy(cu.driver)
+
+
+@pytest.fixture
+def other_ctx(cu):
+    with rawcuda.Context.create() as context:
+        yield context
+
+
+@pytest.fixture
+def latch(ctx):
+    with support.Latch(ctx) as gate:
+        yield gate

@@ -1,0 +1,21 @@
+"""The primary context, shared with the real PyTorch."""
+
+import pytest
+
+from tests.support import in_child, needs_package
+
+pytestmark = pytest.mark.usefixtures("cu")
+
+
+@needs_package("torch")
+def test_a_kernel_on_a_pytorch_tensor():
+    in_child("""
+        import torch
+        tensor = torch.zeros(1, dtype=torch.int32, device="cuda")
+        with rawcuda.Context() as ctx:
+            assert rawcuda.Context.current().handle == ctx.handle
+            buffer = ctx.wrap(tensor.data_ptr(), tensor.shape, np.int32, owner=tensor)
+            once(load(ctx, "timing").kernels["store"], buffer, 5)
+            assert (tensor + 1).item() == 6  # the default stream waits for ours
+        assert (tensor + 2).item() == 7
+    """)

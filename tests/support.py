@@ -1,0 +1,140 @@
+"""What several test files need."""
+
+import ctypes
+import os
+import shutil
+import subprocess
+import sys
+import textwrap
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from importlib import metadata
+from pathlib import Path
+
+import pytest
+
+import rawcuda
+from rawcuda import raw
+
+ROOT = Path(__file__).parents[1]
+KERNELS = ROOT / "tests" / "kernels"
+HEADER = ".version 8.0\n.target sm_50\n.address_size 64\n"
+
+
+def needs_program(name):
+    return pytest.mark.skipif(not shutil.which(name), reason=f"needs {name}")
+
+
+def needs_package(name):
+    return pytest.mark.skipif(not list(metadata.distributions(name=name)), reason=f"needs the package {name}")
+
+
+def load(ctx, name):
+    return ctx.load(KERNELS / f"{name}.ptx")
+
+
+def once(kernel, *arguments, **options):
+    kernel.launch(*arguments, **{"grid": 1, "block": 1, **options})
+
+
+@contextmanager
+def refused(kind, message):
+    """Expect an error whose message contains this text."""
+    with pytest.raises(kind) as caught:
+        yield
+    assert message in str(caught.value)
+    caught.value.__traceback__ = caught.value.__context__ = None
+
+
+def current_context(cu):
+    cu.cuCtxGetCurrent(handle := raw.CUcontext())
+    return handle.value
+
+
+def is_allocated(address):
+    """Whether the driver, not our registry, has memory there."""
+    with rawcuda.shared_context().activate():
+        return not raw.load().unchecked.cuMemGetAddressRange(raw.CUdeviceptr(), ctypes.c_size_t(), address)
+
+
+def in_thread(function):
+    with ThreadPoolExecutor(1) as pool:
+        return pool.submit(function).result()
+
+
+def python(*arguments, cwd=ROOT, **environment):
+    search_path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
+    return subprocess.run(
+        [sys.executable, *arguments],
+        env=os.environ | {"PYTHONPATH": search_path} | environment,
+        cwd=cwd,
+        capture_output=True,
+        text=True,
+        timeout=120,
+    )
+
+
+def in_child(script, **environment):
+    """Run a script in a process that it may ruin. It must end well and say nothing on stderr."""
+    preamble = "import numpy as np, rawcuda\nfrom rawcuda import raw\nfrom tests.support import *\n"
+    done = python("-c", preamble + textwrap.dedent(script), **environment)
+    assert (done.returncode, done.stderr) == (0, "")
+    return done.stdout
+
+
+class Spy:
+    """A driver in front of another, which records calls and lets a test step in."""
+
+    location = "the spy"
+
+    def __init__(self, driver):
+        self.calls = []
+        self.hooks = {}  # symbol -> function; a status that it returns replaces the call
+        self.missing = set()
+        self.newest = 10**6
+        self._driver = driver
+
+    def resolve(self, symbol, version, argtypes):
+        real = self._driver.resolve(symbol, version, argtypes)
+        if real is None or symbol in self.missing or version > self.newest:
+            return None
+
+        def call(*arguments):
+            self.calls.append(symbol)
+            status = self.hooks[symbol]() if symbol in self.hooks else None
+            return real(*arguments) if status is None else status
+
+        return call
+
+    def fail_once(self, symbol, status):
+        self.hooks[symbol] = lambda: self.hooks.pop(symbol) and status
+
+
+class Latch:
+    """Holds a stream with a kernel that spins on pinned host memory, so that no test depends on timing."""
+
+    def __init__(self, ctx):
+        self._ctx = ctx
+        self.kernels = load(ctx, "timing").kernels
+        for name in ("latch", "store", "copy"):  # loading one later could wait for the latch
+            self.kernels[name]
+        self._cu = raw.load()
+        self._gate = ctypes.c_void_p()
+        with ctx.activate():
+            self._cu.cuMemHostAlloc(self._gate, 4, raw.CU_MEMHOSTALLOC_DEVICEMAP)
+
+    def hold(self, stream=None):
+        ctypes.c_int.from_address(self._gate.value).value = 0
+        once(self.kernels["latch"], self._gate.value, stream=stream)
+
+    def open(self):
+        ctypes.c_int.from_address(self._gate.value).value = 1
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_details):
+        self.open()
+        with rawcuda.shared_context().activate():
+            self._cu.cuCtxSynchronize()
+            self._cu.cuMemFreeHost(self._gate)

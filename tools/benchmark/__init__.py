@@ -1,0 +1,1 @@
+"""rawcuda beside its peers, in one run: `python -m tools.benchmark`."""

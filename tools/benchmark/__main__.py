@@ -1,0 +1,56 @@
+from __future__ import annotations
+
+import argparse
+import dataclasses
+import json
+import platform
+from importlib import metadata
+from pathlib import Path
+
+import rawcuda
+from tools.benchmark import launch, startup
+
+BENCHMARKS = {"launch": launch.run, "import": startup.run_import, "parse": startup.run_parse}
+
+
+def machine() -> dict[str, str]:
+    found = {"python": platform.python_version(), "system": platform.platform()}
+    for package in metadata.distributions():
+        if package.name.startswith(("cuda-bindings", "cuda-core", "cupy")) or package.name in (
+            "numpy",
+            "numba",
+        ):
+            found[package.name] = package.version
+    try:
+        found["device"] = rawcuda.Device().name
+        found["driver"] = "CUDA {}.{}".format(*rawcuda.raw.load().version)
+    except rawcuda.Error:
+        found["device"] = "none"
+    return found
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        prog="python -m tools.benchmark", description="rawcuda beside its peers."
+    )
+    parser.add_argument("--only", nargs="+", choices=BENCHMARKS, default=BENCHMARKS)
+    parser.add_argument("--json", type=Path, default=Path("benchmark.json"), help="default: %(default)s")
+    arguments = parser.parse_args()
+
+    about, results = machine(), {}
+    print(", ".join(f"{name} {value}" for name, value in about.items()))
+    for name in arguments.only:
+        try:
+            result = BENCHMARKS[name]()
+        except rawcuda.DriverError as error:
+            print(f"\n{name} was not measured: {error}")
+            continue
+        print(f"\n{result}")
+        results[name] = dataclasses.asdict(result)
+    arguments.json.write_text(
+        json.dumps({"format": 1, "machine": about, "results": results}, indent=2) + "\n"
+    )
+
+
+if __name__ == "__main__":
+    main()
