@@ -9,7 +9,7 @@ from functools import cached_property
 from rawcuda.core.attributes import Attributes
 from rawcuda.core.cxx import CxxType, read_parameter_list, read_type
 from rawcuda.core.geometry import Dimensions, pack_config
-from rawcuda.core.launcher import Bind, Launcher
+from rawcuda.core.launcher import Factories, Launcher
 from rawcuda.core.lifetime import ProcessBound
 from rawcuda.core.parameters import Parameter, parameter_for
 from rawcuda.core.program import Program
@@ -68,10 +68,10 @@ class Kernel(ProcessBound):
         stream: Stream | None = None,
     ) -> None:
         """Convert and check the arguments, and queue one run."""
-        program = self._program
-        program.state.verify(program)
-        queue, handle = queue_for(program, stream)
-        self._bind(pack_config(grid, block, shared_bytes, handle), queue)(*args)
+        # The unrolled function has this signature, and from now on stands in for this method.
+        launch = vars(self).setdefault("launch", self._factories.one_shot())
+        launch.__qualname__, launch.__doc__ = f"{self.name}.launch", self.signature
+        launch(*args, grid=grid, block=block, shared_bytes=shared_bytes, stream=stream)
 
     def prepare(
         self, *, grid: Dimensions, block: Dimensions, shared_bytes: int = 0, stream: Stream | None = None
@@ -84,7 +84,7 @@ class Kernel(ProcessBound):
         config = pack_config(grid, block, shared_bytes, handle)
         with self._program.use(queue):
             self._launcher.check_geometry(config)
-        launch = self._bind(config, queue)
+        launch = self._factories.prepared(config, queue)
         launch.__name__ = launch.__qualname__ = self.name
         launch.__doc__ = self.signature
         return launch
@@ -93,7 +93,7 @@ class Kernel(ProcessBound):
         return f"<{'closed ' if self._program.fate else ''}Kernel {self.name} of {self._program.name}>"
 
     @cached_property
-    def _bind(self) -> Bind:
+    def _factories(self) -> Factories:
         return self._launcher.compile()
 
     @cached_property

@@ -1,18 +1,11 @@
-"""The fast launch: a function written for one kernel's parameters.
-
-A launch costs the driver a few microseconds, and a Python loop over the arguments would cost as much
-again. So the checks are unrolled into source text, as `dataclasses` does for `__init__`. That text
-only recognises arguments which are plainly right. Everything else, and every message, is in `Launcher`.
-"""
+"""One kernel's launch functions, and all that they turn to when an argument is not plainly right."""
 
 from __future__ import annotations
 
 import ctypes
 import struct
 from collections.abc import Callable, Sequence
-from functools import lru_cache
-from types import CodeType
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
@@ -20,50 +13,14 @@ from rawcuda import raw
 from rawcuda.core import geometry
 from rawcuda.core.buffer import Buffer
 from rawcuda.core.lifetime import Resource
-from rawcuda.core.parameters import Number, Opaque, Parameter
+from rawcuda.core.parameters import Parameter
 from rawcuda.core.program import Program
+from rawcuda.core.stream import queue_for
+from rawcuda.core.unrolled import launch_code
 from rawcuda.core.values import MisfitError
 from rawcuda.errors import ArgumentError, ClosedError, counted
 
-# The locals named `held...` are leases: while they live, no other thread's close frees anything.
-# A block is taken out of `blocks` for the call, since the driver reads it with the GIL released.
-_TEMPLATE = """
-def bind(config, stream):
-    def launch(*arguments):
-        try:
-            [{names}] = arguments
-        except ValueError:
-            refuse_count(arguments)
-        held = pointers.ticket or pointers.ticket_or_refusal()
-        held_stream = stream.lease or stream.hold()
-{checks}
-        try:
-            block, table = taken = blocks.pop()
-        except IndexError:
-            block, table = taken = new_block()
-        try:
-            pack_into(block, 0, {names})
-        except PACKING_ERRORS:
-            pack_into(block, 0, *convert_all(arguments))
-        if status := launch_kernel(config, function, table, None):
-            retry_or_raise(status, config, table)
-        blocks.append(taken)
-    return launch
-"""
-_BUFFER_CHECK = """
-        if type(a{i}) is Buffer:
-            if a{i}._kind not in fitting{i} or (held{i} := a{i}._resource.lease) is None:
-                held{i} = admit({i}, a{i})
-            a{i} = a{i}._address{as_bytes}
-        el"""
-_INTEGER_CHECK = (
-    "if type(a{i}) is not int and type(a{i}) not in INTEGERS:\n            a{i} = convert({i}, a{i})"
-)
-_FLOAT_CHECK = (
-    "if type(a{i}) is not float and type(a{i}) not in REALS:\n            a{i} = convert({i}, a{i})"
-)
-_OTHER_CHECK = "if True:\n            a{i} = convert({i}, a{i})"
-
+_MISSING = object()
 _INTEGERS = frozenset({int, *(np.dtype(code).type for code in np.typecodes["AllInteger"])})
 _REALS = _INTEGERS | {np.float16, np.float32, np.float64}
 
@@ -75,7 +32,10 @@ _WRONG_CONTEXT = (
 )
 _SHORT_OF_RESOURCES = (raw.CUDA_ERROR_OUT_OF_MEMORY, raw.CUDA_ERROR_LAUNCH_OUT_OF_RESOURCES)
 
-Bind = Callable[[bytes, Resource], Callable[..., None]]
+
+class Factories(NamedTuple):
+    prepared: Callable[[bytes, Resource], Callable[..., None]]  # takes a packed configuration and its stream
+    one_shot: Callable[[], Callable[..., None]]
 
 
 class Launcher:
@@ -102,30 +62,34 @@ class Launcher:
             layout += parameter.code
         self._layout = struct.Struct(layout)
 
-    def compile(self) -> Bind:
-        """A function that takes a packed configuration and its stream, and gives the launch function."""
+    def compile(self) -> Factories:
+        program, state = self._program, self._program.state
         namespace: dict[str, Any] = {
             "Buffer": Buffer,
             "INTEGERS": _INTEGERS,
-            "REALS": _REALS,
+            "MISSING": _MISSING,
             "PACKING_ERRORS": (struct.error, OverflowError),
-            "pointers": self._program.pointers,
-            "function": ctypes.c_void_p.from_param(self._function),
-            "launch_kernel": self._program.state.cu._bare("cuLaunchKernelEx"),
-            "pack_into": self._layout.pack_into,
-            "blocks": [],
-            "new_block": self._new_block,
+            "REALS": _REALS,
             "admit": self._admit,
             "convert": self._convert,
             "convert_all": self._convert_all,
+            "is_alive": state.is_alive,
+            "launch_kernel": state.cu._bare("cuLaunchKernelEx"),
+            "new_block": self._new_block,
+            "own_queue": queue_for(program, None),
+            "pack_config": geometry.pack_config,
+            "pack_into": self._layout.pack_into,
+            "pointers": program.pointers,
+            "program": program,
+            "queue_for": queue_for,
             "refuse_count": self._refuse_count,
             "retry_or_raise": self._retry_or_raise,
+            "verify": state.verify,
             **{f"fitting{index}": kinds for index, kinds in enumerate(self._fitting)},
         }
-        exec(_compiled(tuple(_check_for(index, p) for index, p in enumerate(self._parameters))), namespace)
-        # Taken out, or the function and its globals would be a cycle that keeps the module loaded.
-        bind: Bind = namespace.pop("bind")
-        return bind
+        exec(launch_code(self._parameters), namespace)
+        # Taken out, or the functions and their globals would be a cycle that keeps the module loaded.
+        return Factories(namespace.pop("make_prepared"), namespace.pop("make_one_shot"))
 
     def check_geometry(self, config: bytes) -> None:
         device = self._program.state.device
@@ -137,11 +101,12 @@ class Launcher:
             cu.cuFuncGetAttribute(value := ctypes.c_int(), code, self._function)
         return value.value
 
-    def _new_block(self) -> tuple[bytearray, bytes]:
-        """Room for the arguments, and the table of pointers into it."""
-        block = bytearray(self._layout.size + 1)
-        start = ctypes.addressof(ctypes.c_char.from_buffer(block))
-        return block, struct.pack(f"{len(self._offsets)}P", *(start + offset for offset in self._offsets))
+    def _new_block(self, config: bytes | None) -> tuple[bytearray, tuple[object, ...]]:
+        """Room for the kernel's arguments, and the driver call's own, with a table of pointers into it."""
+        memory = bytearray(self._layout.size + 1)
+        start = ctypes.addressof(ctypes.c_char.from_buffer(memory))
+        table = struct.pack(f"{len(self._offsets)}P", *(start + offset for offset in self._offsets))
+        return memory, (config, ctypes.c_void_p.from_param(self._function), table, None)
 
     def _admit(self, index: int, buffer: Buffer) -> object:
         """Check a buffer of a kind that this parameter has not had before, and give its lease."""
@@ -155,15 +120,14 @@ class Launcher:
         return lease
 
     def _convert(self, index: int, value: object) -> Any:
-        if isinstance(value, Buffer):
-            self._admit(index, value)
-            value = np.uint64(value._address)
         try:
+            if isinstance(value, Buffer):
+                raise MisfitError(f"is no pointer, but got {value._label}")
             return self._parameters[index].convert(value)
         except MisfitError as error:
             raise self._refusal(index, error) from None
 
-    def _convert_all(self, arguments: Sequence[object]) -> list[Any]:
+    def _convert_all(self, *arguments: object) -> list[Any]:
         return [self._convert(index, value) for index, value in enumerate(arguments)]
 
     def _refusal(self, index: int, error: Exception) -> Exception:
@@ -172,37 +136,22 @@ class Launcher:
             return ClosedError(f"{subject} is unusable: {error}")
         return ArgumentError(f"{subject} {error}")
 
-    def _refuse_count(self, arguments: Sequence[object]) -> NoReturn:
+    def _refuse_count(self, *arguments: object) -> NoReturn:
+        given = sum(argument is not _MISSING for argument in arguments)
         wanted = counted(len(self._parameters), "argument")
-        raise ArgumentError(f"{self.signature} takes {wanted}, got {len(arguments)}") from None
+        raise ArgumentError(f"{self.signature} takes {wanted}, got {given}")
 
-    def _retry_or_raise(self, status: int, config: bytes, table: bytes) -> None:
+    def _retry_or_raise(self, status: int, config: bytes, *rest: object) -> None:
         cu = self._program.state.cu
-        arguments = config, ctypes.c_void_p.from_param(self._function), table, None
         if status in _WRONG_CONTEXT:
             with self._program.use():
-                status = cu._bare("cuLaunchKernelEx")(*arguments)
+                status = cu._bare("cuLaunchKernelEx")(config, *rest)
             if not status:
                 return
-        error = cu._error("cuLaunchKernelEx", (config, self._function, table, None), status)
+        error = cu._error("cuLaunchKernelEx", (config, self._function, *rest[1:]), status)
         message = f"cannot launch {self.signature} with {geometry.show_config(config)}: {error}"
         if status in (raw.CUDA_ERROR_INVALID_VALUE, *_SHORT_OF_RESOURCES):
             self.check_geometry(config)
         if status in _SHORT_OF_RESOURCES:
             message += f"; {geometry.resources(self._attribute)}"
         raise error._reworded(message)
-
-
-def _check_for(index: int, parameter: Parameter) -> str:
-    if isinstance(parameter, Number):
-        check = {"f": _FLOAT_CHECK, "b": _OTHER_CHECK}.get(parameter.dtype.kind, _INTEGER_CHECK)
-    else:
-        check = _OTHER_CHECK if isinstance(parameter, Opaque) else _INTEGER_CHECK
-    check = (_BUFFER_CHECK if parameter.takes_buffers else "\n        ") + check
-    return check.format(i=index, as_bytes=".to_bytes(8, 'little')" if isinstance(parameter, Opaque) else "")
-
-
-@lru_cache(maxsize=256)
-def _compiled(checks: tuple[str, ...]) -> CodeType:
-    names = ", ".join(f"a{index}" for index in range(len(checks)))
-    return compile(_TEMPLATE.format(names=names, checks="".join(checks)), "<rawcuda launch>", "exec")

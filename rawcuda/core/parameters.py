@@ -43,8 +43,6 @@ class Parameter:
 
     def check_buffer(self, buffer: Buffer, state: ContextState) -> None:
         """Whether it fits depends only on the buffer's `_kind`."""
-        if not self.takes_buffers:
-            raise MisfitError(f"is no pointer, but got {buffer._label}")
         buffer._check_as_pointer(state)
         alignment = self._alignment_for(buffer)
         if buffer._address % alignment:

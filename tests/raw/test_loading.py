@@ -24,7 +24,9 @@ def build(tmp_path):
     def build(version=12020, status=0):
         library, source = tmp_path / "libcuda.so.1", Path(__file__).with_name("fake_libcuda.c")
         defines = [f"-DVERSION={version}", f"-DSTATUS={status}"]
-        subprocess.run(["gcc", "-shared", "-fPIC", "-Wl,-Bsymbolic", *defines, source, "-o", library], check=True)
+        subprocess.run(
+            ["gcc", "-shared", "-fPIC", "-Wl,-Bsymbolic", *defines, source, "-o", library], check=True
+        )
         return str(library)
 
     return build

@@ -1,0 +1,104 @@
+"""The source text of the launch functions, written for one kernel's parameters.
+
+A launch costs the driver a few microseconds, and a Python loop over the arguments would cost as much
+again. So the checks are unrolled, as `dataclasses` does for `__init__`. This text only recognises
+arguments that are plainly right. `Launcher` supplies its free names, the other cases and the messages.
+"""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Sequence
+from functools import lru_cache
+from textwrap import indent
+from types import CodeType
+
+from rawcuda.core.parameters import Number, Opaque, Parameter
+
+# The locals named `held...` are leases: while they live, no other thread's close frees anything.
+#
+# The driver reads the argument block with the GIL released, so a call takes the spare block for itself,
+# or makes another. The GIL never changes hands within that one-line swap.
+_TEMPLATE = """
+def make_prepared(config, queue):
+    spare = None
+    def launch({parameters}*extra):
+        nonlocal spare
+{checks}
+        taken, spare = spare, None
+        memory, call = taken = taken or new_block(config)
+{packing}
+        if status := launch_kernel(*call):
+            retry_or_raise(status, *call)
+        {put_back}
+    return launch
+
+def make_one_shot():
+    spare = None
+    def launch({parameters}*extra, grid, block, shared_bytes=0, stream=None):
+        nonlocal spare
+        if not is_alive():
+            verify(program)
+        queue, handle = own_queue if stream is None else queue_for(program, stream)
+        config = pack_config(grid, block, shared_bytes, handle)
+{checks}
+        taken, spare = spare, None
+        memory, (_, function, table, _) = taken = taken or new_block(None)
+{packing}
+        if status := launch_kernel(config, function, table, None):
+            retry_or_raise(status, config, function, table, None)
+        {put_back}
+    return launch
+"""
+_FIRST_CHECKS = """\
+if extra{or_too_few}:
+    refuse_count({names}*extra)
+held = pointers.ticket or pointers.ticket_or_refusal()
+held_queue = queue.lease or queue.hold()
+"""
+_BUFFER_CHECK = """\
+if type(a{i}) is Buffer:
+    if a{i}._kind not in fitting{i} or (held{i} := a{i}._resource.lease) is None:
+        held{i} = admit({i}, a{i})
+    a{i} = a{i}._address{as_bytes}
+"""
+_CONVERSION = "a{i} = convert({i}, a{i})\n"
+# Packing is also the range check. It fails, too, for the upper half of an integer of unknown sign.
+_PACKING = """\
+try:
+    pack_into(memory, 0, {names})
+except PACKING_ERRORS:
+    pack_into(memory, 0, *convert_all({names}))"""
+
+
+def launch_code(parameters: Sequence[Parameter]) -> CodeType:
+    """Code that defines `make_prepared` and `make_one_shot`."""
+    names = [f"a{index}" for index in range(len(parameters))]
+    listed = "".join(f"{name}, " for name in names)
+    checks = _FIRST_CHECKS.format(names=listed, or_too_few=f" or {names[-1]} is MISSING" if names else "")
+    checks += "".join(_check(index, parameter) for index, parameter in enumerate(parameters))
+    has_gil = getattr(sys, "_is_gil_enabled", lambda: True)()
+    source = _TEMPLATE.format(
+        parameters="".join(f"{name}=MISSING, " for name in names) + ("/, " if names else ""),
+        checks=indent(checks, " " * 8),
+        packing=indent(_PACKING.format(names=listed), " " * 8),
+        put_back="spare = taken" if has_gil else "",
+    )
+    return _compiled(source)
+
+
+def _check(index: int, parameter: Parameter) -> str:
+    kind = parameter.dtype.kind if isinstance(parameter, Number) else "u"
+    if isinstance(parameter, Opaque) or kind == "b":
+        other = f"else:\n    {_CONVERSION}" if parameter.takes_buffers else _CONVERSION
+    else:
+        usual, others = ("float", "REALS") if kind == "f" else ("int", "INTEGERS")
+        keyword = "elif" if parameter.takes_buffers else "if"
+        other = f"{keyword} type(a{{i}}) is not {usual} and type(a{{i}}) not in {others}:\n    {_CONVERSION}"
+    as_bytes = ".to_bytes(8, 'little')" if isinstance(parameter, Opaque) else ""
+    return ((_BUFFER_CHECK if parameter.takes_buffers else "") + other).format(i=index, as_bytes=as_bytes)
+
+
+@lru_cache(maxsize=256)
+def _compiled(source: str) -> CodeType:
+    return compile(source, "<rawcuda launch>", "exec")
