@@ -21,8 +21,7 @@ from rawcuda.core.values import MisfitError
 from rawcuda.errors import ArgumentError, ClosedError, counted
 
 _MISSING = object()
-_INTEGERS = frozenset({int, *(np.dtype(code).type for code in np.typecodes["AllInteger"])})
-_REALS = _INTEGERS | {np.float16, np.float32, np.float64}
+_NUMPY_INTEGERS = frozenset(np.dtype(code).type for code in np.typecodes["AllInteger"])
 
 # cuda.h does not promise that a launch on an explicit stream works with another context current.
 _WRONG_CONTEXT = (
@@ -55,7 +54,7 @@ class Launcher:
         self._fitting: list[set[object]] = [set() for _ in parameters]
 
         # The driver copies each argument from where the table points, so any roomy layout will do.
-        layout, self._offsets = "<", []
+        layout, self._offsets = "@", []
         for parameter in parameters:
             layout += f"{-struct.calcsize(layout) % 8}x"
             self._offsets.append(struct.calcsize(layout))
@@ -66,10 +65,10 @@ class Launcher:
         program, state = self._program, self._program.state
         namespace: dict[str, Any] = {
             "Buffer": Buffer,
-            "INTEGERS": _INTEGERS,
             "MISSING": _MISSING,
+            "NUMPY_INTEGERS": _NUMPY_INTEGERS,
+            "NUMPY_REALS": _NUMPY_INTEGERS | {np.float16, np.float32, np.float64},
             "PACKING_ERRORS": (struct.error, OverflowError),
-            "REALS": _REALS,
             "admit": self._admit,
             "convert": self._convert,
             "convert_all": self._convert_all,

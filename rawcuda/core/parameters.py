@@ -27,7 +27,8 @@ from rawcuda.core.values import (
 from rawcuda.errors import counted
 from rawcuda.ptx import Parameter as Declared
 
-_SIGNED_CODES = {1: "b", 2: "h", 4: "i", 8: "q"}
+# Native formats, in which `n` packs in a fraction of the time that `q` takes.
+_SIGNED_CODES = {1: "b", 2: "h", 4: "i", 8: "n"}
 _ADDRESS = np.dtype(np.uint64)
 
 
@@ -71,13 +72,11 @@ class Number(Parameter):
             if value is not None:
                 raise MisfitError(f"takes an integer or a Buffer, {pointer_advice(value)}")
             value = 0
-        return struct.unpack("<" + self.code, number_bytes(value, self.dtype, either_sign=self._either_sign))[
-            0
-        ]
+        return struct.unpack(self.code, number_bytes(value, self.dtype, either_sign=self._either_sign))[0]
 
 
 class Pointer(Parameter):
-    code = "Q"
+    code = "N"
     takes_buffers = True
 
     def __init__(self, text: str, cxx: CxxType | None, alignment: int) -> None:

@@ -62,8 +62,20 @@ if type(a{i}) is Buffer:
         held{i} = admit({i}, a{i})
     a{i} = a{i}._address{as_bytes}
 """
+_INTEGER_CHECK = """\
+if type(a{i}) is not int and type(a{i}) not in NUMPY_INTEGERS:
+    a{i} = convert({i}, a{i})
+"""
+_REAL_CHECK = """\
+if type(a{i}) is not float and type(a{i}) is not int:
+    a{i} = float(a{i}) if type(a{i}) in NUMPY_REALS else convert({i}, a{i})
+"""
+_FLOAT32_CHECK = """\
+if not -3.4e38 < a{i} < 3.4e38:
+    a{i} = convert({i}, a{i})
+"""
 _CONVERSION = "a{i} = convert({i}, a{i})\n"
-# Packing is also the range check. It fails, too, for the upper half of an integer of unknown sign.
+# Packing checks every other range. It fails, too, for the upper half of an integer of unknown sign.
 _PACKING = """\
 try:
     pack_into(memory, 0, {names})
@@ -88,15 +100,14 @@ def launch_code(parameters: Sequence[Parameter]) -> CodeType:
 
 
 def _check(index: int, parameter: Parameter) -> str:
-    kind = parameter.dtype.kind if isinstance(parameter, Number) else "u"
-    if isinstance(parameter, Opaque) or kind == "b":
-        other = f"else:\n    {_CONVERSION}" if parameter.takes_buffers else _CONVERSION
+    if isinstance(parameter, Opaque) or (isinstance(parameter, Number) and parameter.dtype.kind == "b"):
+        check = f"else:\n    {_CONVERSION}" if parameter.takes_buffers else _CONVERSION
+    elif parameter.code in "efd":
+        check = _REAL_CHECK + (_FLOAT32_CHECK if parameter.code == "f" else "")
     else:
-        usual, others = ("float", "REALS") if kind == "f" else ("int", "INTEGERS")
-        keyword = "elif" if parameter.takes_buffers else "if"
-        other = f"{keyword} type(a{{i}}) is not {usual} and type(a{{i}}) not in {others}:\n    {_CONVERSION}"
+        check = ("el" if parameter.takes_buffers else "") + _INTEGER_CHECK
     as_bytes = ".to_bytes(8, 'little')" if isinstance(parameter, Opaque) else ""
-    return ((_BUFFER_CHECK if parameter.takes_buffers else "") + other).format(i=index, as_bytes=as_bytes)
+    return ((_BUFFER_CHECK if parameter.takes_buffers else "") + check).format(i=index, as_bytes=as_bytes)
 
 
 @lru_cache(maxsize=256)

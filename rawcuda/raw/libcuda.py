@@ -45,10 +45,9 @@ class Libcuda:
 
 
 class _Function(ctypes._CFuncPtr):  # type: ignore[name-defined, misc]
-    """Releases the GIL for the call. CFUNCTYPE would do too, but cannot leave `argtypes` unset."""
+    """Releases the GIL and returns an int. CFUNCTYPE would too, but converts both ways, at a cost."""
 
     _flags_ = ctypes.CFUNCTYPE(None)._flags_
-    _restype_ = ctypes.c_int
 
 
 def _find() -> str:
