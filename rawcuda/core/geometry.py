@@ -14,16 +14,13 @@ from rawcuda.errors import ArgumentError
 Dimensions: TypeAlias = int | Sequence[int]
 
 # A CUlaunchConfig with no attributes. As bytes it is quick to make, and safe to share between threads.
-_CONFIG = struct.Struct("<7I4xQ16x")
-_pack = _CONFIG.pack
+CONFIG = struct.Struct("7IN16x")
 
 
 def pack_config(grid: Any, block: Any, shared_bytes: int, stream: int) -> bytes:
     try:
-        if type(grid) is int and type(block) is int:
-            return _pack(grid, 1, 1, block, 1, 1, shared_bytes, stream)
-        return _pack(*_three(grid), *_three(block), shared_bytes, stream)
-    except (struct.error, TypeError, ValueError):
+        return CONFIG.pack(*_three(grid), *_three(block), shared_bytes, stream)
+    except (struct.error, OverflowError, TypeError, ValueError):
         raise ArgumentError(
             "grid and block each take one to three positive integers, and shared_bytes a count of bytes; "
             f"got grid={grid!r}, block={block!r}, shared_bytes={shared_bytes!r}"
@@ -31,7 +28,7 @@ def pack_config(grid: Any, block: Any, shared_bytes: int, stream: int) -> bytes:
 
 
 def show_config(config: bytes) -> str:
-    values = _CONFIG.unpack(config)
+    values = CONFIG.unpack(config)
     return f"grid={values[:3]}, block={values[3:6]}, shared_bytes={values[6]}"
 
 
@@ -39,7 +36,7 @@ def excess(
     config: bytes, device: Device, attribute: Callable[[int], int], required_block: Sequence[int] | None
 ) -> str | None:
     """What a configuration asks that the kernel or the device cannot give. `attribute` is the kernel's."""
-    values = _CONFIG.unpack(config)
+    values = CONFIG.unpack(config)
     grid, block, shared_bytes = values[:3], values[3:6], values[6]
     for name, lengths, first_code in [
         ("grid", grid, raw.CU_DEVICE_ATTRIBUTE_MAX_GRID_DIM_X),

@@ -66,17 +66,22 @@ class Launcher:
         namespace: dict[str, Any] = {
             "Buffer": Buffer,
             "MISSING": _MISSING,
+            "NO_EXTRA": (),
             "NUMPY_INTEGERS": _NUMPY_INTEGERS,
             "NUMPY_REALS": _NUMPY_INTEGERS | {np.float16, np.float32, np.float64},
             "PACKING_ERRORS": (struct.error, OverflowError),
             "admit": self._admit,
             "convert": self._convert,
             "convert_all": self._convert_all,
-            "is_alive": state.is_alive,
+            "context_id": state.id,
+            "get_id": state.get_id,
+            "id_arguments": state.id_arguments,
+            "id_now": state.id_now,
             "launch_kernel": state.cu._bare("cuLaunchKernelEx"),
             "new_block": self._new_block,
             "own_queue": queue_for(program, None),
             "pack_config": geometry.pack_config,
+            "pack_eight": geometry.CONFIG.pack,
             "pack_into": self._layout.pack_into,
             "pointers": program.pointers,
             "program": program,
@@ -85,6 +90,7 @@ class Launcher:
             "retry_or_raise": self._retry_or_raise,
             "verify": state.verify,
             **{f"fitting{index}": kinds for index, kinds in enumerate(self._fitting)},
+            **{f"usual{index}": _MISSING for index in range(len(self._fitting))},
         }
         exec(launch_code(self._parameters), namespace)
         # Taken out, or the functions and their globals would be a cycle that keeps the module loaded.
@@ -100,15 +106,16 @@ class Launcher:
             cu.cuFuncGetAttribute(value := ctypes.c_int(), code, self._function)
         return value.value
 
-    def _new_block(self, config: bytes | None) -> tuple[bytearray, tuple[object, ...]]:
+    def _new_block(self, config: bytes) -> tuple[bytearray, tuple[object, ...]]:
         """Room for the kernel's arguments, and the driver call's own, with a table of pointers into it."""
         memory = bytearray(self._layout.size + 1)
         start = ctypes.addressof(ctypes.c_char.from_buffer(memory))
-        table = struct.pack(f"{len(self._offsets)}P", *(start + offset for offset in self._offsets))
-        return memory, (config, ctypes.c_void_p.from_param(self._function), table, None)
+        table = (ctypes.c_void_p * len(self._offsets))(*(start + offset for offset in self._offsets))
+        ready_config = ctypes.byref(raw.CUlaunchConfig.from_buffer_copy(config))
+        return memory, (ready_config, ctypes.c_void_p.from_param(self._function), ctypes.byref(table), None)
 
-    def _admit(self, index: int, buffer: Buffer) -> object:
-        """Check a buffer of a kind that this parameter has not had before, and give its lease."""
+    def _admit(self, index: int, buffer: Buffer) -> tuple[object, object]:
+        """Check a buffer of a kind that this parameter has not had before, and give its lease and kind."""
         kind = buffer._kind
         try:
             self._parameters[index].check_buffer(buffer, self._program.state)
@@ -116,7 +123,7 @@ class Launcher:
         except (MisfitError, ClosedError) as error:
             raise self._refusal(index, error) from None
         self._fitting[index].add(kind)
-        return lease
+        return lease, kind
 
     def _convert(self, index: int, value: object) -> Any:
         try:
@@ -140,14 +147,14 @@ class Launcher:
         wanted = counted(len(self._parameters), "argument")
         raise ArgumentError(f"{self.signature} takes {wanted}, got {given}")
 
-    def _retry_or_raise(self, status: int, config: bytes, *rest: object) -> None:
+    def _retry_or_raise(self, status: int, config: bytes, call: tuple[object, ...]) -> None:
         cu = self._program.state.cu
         if status in _WRONG_CONTEXT:
             with self._program.use():
-                status = cu._bare("cuLaunchKernelEx")(config, *rest)
+                status = cu._bare("cuLaunchKernelEx")(config, *call[1:])
             if not status:
                 return
-        error = cu._error("cuLaunchKernelEx", (config, self._function, *rest[1:]), status)
+        error = cu._error("cuLaunchKernelEx", (config, self._function, *call[2:]), status)
         message = f"cannot launch {self.signature} with {geometry.show_config(config)}: {error}"
         if status in (raw.CUDA_ERROR_INVALID_VALUE, *_SHORT_OF_RESOURCES):
             self.check_geometry(config)

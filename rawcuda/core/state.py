@@ -43,9 +43,10 @@ class ContextState:
 
         self._claims = 0
         self._give_back: Callable[[], None] | None = None
-        self._get_id = self.cu._bare("cuCtxGetId")
-        self._id_now = c_ulonglong()
-        self._handle_argument, self._id_argument = c_void_p.from_param(handle), byref(self._id_now)
+        # Every call but a prepared launch checks the id, so that call is kept ready.
+        self.get_id = self.cu._bare("cuCtxGetId")
+        self.id_now = c_ulonglong()
+        self.id_arguments = c_void_p.from_param(handle), byref(self.id_now)
 
         # One stream for every Context here, so that their launches on shared buffers are ordered.
         stream = raw.CUstream()
@@ -108,11 +109,11 @@ class ContextState:
     def is_alive(self) -> bool:
         """False once another library has reset or destroyed the context."""
         if not self.fate:
-            status = self._get_id(self._handle_argument, self._id_argument)
-            if not status and self._id_now.value == self.id:
+            status = self.get_id(*self.id_arguments)
+            if not status and self.id_now.value == self.id:
                 return True
             if status not in _GONE:
-                raise self.cu._error("cuCtxGetId", (self.handle, self._id_now), status)
+                raise self.cu._error("cuCtxGetId", (self.handle, self.id_now), status)
             self._lose()
         return False
 

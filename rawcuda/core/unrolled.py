@@ -9,7 +9,6 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Sequence
-from functools import lru_cache
 from textwrap import indent
 from types import CodeType
 
@@ -19,6 +18,8 @@ from rawcuda.core.parameters import Number, Opaque, Parameter
 #
 # The driver reads the argument block with the GIL released, so a call takes the spare block for itself,
 # or makes another. The GIL never changes hands within that one-line swap.
+#
+# Tests are by identity where they can be: a truth test calls into C, and that shows in the benchmark.
 _TEMPLATE = """
 def make_prepared(config, queue):
     spare = None
@@ -26,10 +27,12 @@ def make_prepared(config, queue):
         nonlocal spare
 {checks}
         taken, spare = spare, None
-        memory, call = taken = taken or new_block(config)
+        if taken is None:
+            taken = new_block(config)
+        memory, call = taken
 {packing}
-        if status := launch_kernel(*call):
-            retry_or_raise(status, *call)
+        if (status := launch_kernel(*call)) != 0:
+            retry_or_raise(status, config, call)
         {put_back}
     return launch
 
@@ -37,29 +40,41 @@ def make_one_shot():
     spare = None
     def launch({parameters}*extra, grid, block, shared_bytes=0, stream=None):
         nonlocal spare
-        if not is_alive():
+        if get_id(*id_arguments) != 0 or id_now.value != context_id:
             verify(program)
         queue, handle = own_queue if stream is None else queue_for(program, stream)
-        config = pack_config(grid, block, shared_bytes, handle)
+        try:
+            if type(grid) is int and type(block) is int:
+                config = pack_eight(grid, 1, 1, block, 1, 1, shared_bytes, handle)
+            else:
+                config = pack_config(grid, block, shared_bytes, handle)
+        except PACKING_ERRORS:
+            config = pack_config(grid, block, shared_bytes, handle)
 {checks}
         taken, spare = spare, None
-        memory, (_, function, table, _) = taken = taken or new_block(None)
+        if taken is None:
+            taken = new_block(config)
+        memory, call = taken
 {packing}
-        if status := launch_kernel(config, function, table, None):
-            retry_or_raise(status, config, function, table, None)
+        if (status := launch_kernel(config, call[1], call[2], None)) != 0:
+            retry_or_raise(status, config, call)
         {put_back}
     return launch
 """
 _FIRST_CHECKS = """\
-if extra{or_too_few}:
+if extra is not NO_EXTRA{or_too_few}:
     refuse_count({names}*extra)
-held = pointers.ticket or pointers.ticket_or_refusal()
-held_queue = queue.lease or queue.hold()
+if (held := pointers.ticket) is None:
+    held = pointers.ticket_or_refusal()
+if (held_queue := queue.lease) is None:
+    queue.hold()
 """
 _BUFFER_CHECK = """\
+global usual{i}
 if type(a{i}) is Buffer:
-    if a{i}._kind not in fitting{i} or (held{i} := a{i}._resource.lease) is None:
-        held{i} = admit({i}, a{i})
+    held{i} = a{i}._resource.lease
+    if held{i} is None or (a{i}._kind is not usual{i} and a{i}._kind not in fitting{i}):
+        held{i}, usual{i} = admit({i}, a{i})
     a{i} = a{i}._address{as_bytes}
 """
 _INTEGER_CHECK = """\
@@ -96,7 +111,8 @@ def launch_code(parameters: Sequence[Parameter]) -> CodeType:
         packing=indent(_PACKING.format(names=listed), " " * 8),
         put_back="spare = taken" if has_gil else "",
     )
-    return _compiled(source)
+    # Not cached: kernels that shared a code object would spoil each other's inline caches.
+    return compile(source, "<rawcuda launch>", "exec")
 
 
 def _check(index: int, parameter: Parameter) -> str:
@@ -108,8 +124,3 @@ def _check(index: int, parameter: Parameter) -> str:
         check = ("el" if parameter.takes_buffers else "") + _INTEGER_CHECK
     as_bytes = ".to_bytes(8, 'little')" if isinstance(parameter, Opaque) else ""
     return ((_BUFFER_CHECK if parameter.takes_buffers else "") + check).format(i=index, as_bytes=as_bytes)
-
-
-@lru_cache(maxsize=256)
-def _compiled(source: str) -> CodeType:
-    return compile(source, "<rawcuda launch>", "exec")
