@@ -3,7 +3,7 @@
 Importing this touches no driver.
 """
 
-from rawcuda import ptx, raw
+from rawcuda import drivers, ptx, raw  # noqa: F401 (importing `drivers` registers them)
 from rawcuda.core.buffer import Buffer
 from rawcuda.core.context import Context, shared_context
 from rawcuda.core.device import Device, devices

@@ -12,11 +12,11 @@ from rawcuda.shipped import ptx_path
 ROWS, COLUMNS, STEPS = 1024, 20, 100
 
 
-def run(_arguments: argparse.Namespace) -> int:
+def run(arguments: argparse.Namespace) -> int:
     expected = np.random.default_rng(0).random((ROWS, COLUMNS), np.float32)
     increment = np.float32(3)
 
-    with rawcuda.Context() as ctx:
+    with rawcuda.Context(driver=arguments.driver) as ctx:
         print(f"Running on {ctx.device.name}")
         module = ctx.load(ptx_path("population"))
         population = ctx.upload(expected, pitched=True)

@@ -72,7 +72,7 @@ def _mismatch(device: Device, image: Source | Binary, status: int) -> str | None
             "{0}.{1}. Update the driver, or compile with a toolkit no newer than {0}.{1}"
         ).format(*device._cu.version)
     if status == raw.CUDA_ERROR_NO_BINARY_FOR_GPU and isinstance(image, Binary):
-        return f"it has no code for this device: {ours}. Compile with -arch=sm_{major}{minor}, or to PTX"
+        return f"it has no code for this device: {ours}. Compile to PTX, or with -arch=sm_{major}{minor}"
     if isinstance(image, Source) and (target := re.search(r"\.target\s+(sm_(\d{1,4})(a?))", image.code)):
         wanted, have = int(target[2]), major * 10 + minor
         if wanted > have or (target[3] and wanted != have):

@@ -32,6 +32,7 @@ STICKY = frozenset(
     }
 )
 
+WITHOUT_A_GPU = "With no GPU, use the CPU driver: driver='cpu', or RAWCUDA_DRIVER=cpu"
 _FORKED = (
     "CUDA was started in the parent process, and does not survive a fork; "
     "start this process with multiprocessing's 'spawn' method"
@@ -39,7 +40,7 @@ _FORKED = (
 _ADVICE = {
     constants.CUDA_ERROR_NOT_INITIALIZED: "Call cuInit(0) first",
     constants.CUDA_ERROR_INVALID_CONTEXT: "Raw calls need a current context; see `Context.activate`",
-    constants.CUDA_ERROR_NO_DEVICE: "The driver sees no GPU; check nvidia-smi and CUDA_VISIBLE_DEVICES",
+    constants.CUDA_ERROR_NO_DEVICE: f"Check nvidia-smi and CUDA_VISIBLE_DEVICES. {WITHOUT_A_GPU}",
     constants.CUDA_ERROR_SYSTEM_DRIVER_MISMATCH: (
         "libcuda and the kernel module differ in version; after a driver update, reboot"
     ),
@@ -64,7 +65,8 @@ class Failures:
         if status == constants.CUDA_ERROR_NOT_INITIALIZED and forked:
             # The log is left alone: its lock may have been held at the fork.
             return CudaError(f"{summary}. {_FORKED}", status, name)
-        if reason := logged_reason(self._read_log(), declaration.symbol, status):
+        reason = logged_reason(self._read_log(), declaration.symbol, status)
+        if reason not in (self.first_fault or ""):
             summary += f": {reason}"
         advice = self._fault_advice(summary) if status in STICKY else _ADVICE.get(status)
         kind = OutOfMemoryError if status == constants.CUDA_ERROR_OUT_OF_MEMORY else CudaError

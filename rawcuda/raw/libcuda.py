@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from rawcuda.errors import DriverError
+from rawcuda.raw.failures import WITHOUT_A_GPU
 from rawcuda.raw.generated import constants
 
 _FILE_NAME = "nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1"
@@ -58,5 +59,6 @@ def _find() -> str:
     except DynamicLibNotFoundError as error:
         raise DriverError(
             f"found no NVIDIA driver: {_FILE_NAME} is not on the system's library path. Install the driver "
-            "(under WSL, on the Windows side; in a container, start it with the GPU passed in)"
+            "(under WSL, on the Windows side; in a container, start it with the GPU passed in). "
+            f"{WITHOUT_A_GPU}"
         ) from error

@@ -21,7 +21,7 @@ _apis: dict[Driver, Api] = {}
 def load(driver: str | Driver | None = None) -> Api:
     """The C API of a driver, given by name or as an object; by default, of `RAWCUDA_DRIVER` or "cuda".
 
-    This calls nothing that initialises the driver: `cuInit` is yours to call.
+    `cuInit` is yours to call. Only "auto" calls it, to learn whether there is a GPU.
     """
     from rawcuda.raw.api import Api
 

@@ -1,0 +1,170 @@
+"""Device, pinned and managed memory."""
+
+from __future__ import annotations
+
+import ctypes
+from typing import Any
+
+from rawcuda import raw
+from rawcuda.cpu.calls.devices import PITCH_MULTIPLE
+from rawcuda.cpu.calls.table import Out, call, put, put_if_asked
+from rawcuda.cpu.memory import DEVICE_ADDRESSES, Region, Store, host_bytes
+from rawcuda.cpu.status import StatusError, require
+from rawcuda.cpu.system import Context, System
+
+ON_THE_HOST = ("pinned", "registered")
+
+
+def allocate(system: System, context: Context, nbytes: int, label: str, kind: Any) -> Region:
+    """Memory that the host can use too is at its real address, and all the rest at made-up ones."""
+    require(nbytes, "the size is 0")
+    require(
+        nbytes <= system.memory_bytes - system.used_bytes[context.device], status=raw.CUDA_ERROR_OUT_OF_MEMORY
+    )
+    is_shared_with_host = kind in ("pinned", "managed")
+    try:
+        store = Store.poisoned(nbytes + 1024 * is_shared_with_host)
+    except MemoryError:
+        raise StatusError(raw.CUDA_ERROR_OUT_OF_MEMORY, "the host is out of memory") from None
+    if is_shared_with_host:
+        offset = -store.bytes.ctypes.data % 512
+        return system.space.add(
+            Region(store.bytes.ctypes.data + offset, nbytes, label, kind, store, offset, None, context)
+        )
+    system.used_bytes[context.device] += nbytes * (kind == "device")
+    return system.space.add(
+        Region(system.space.reserve(nbytes), nbytes, label, kind, store, 0, context.device, context)
+    )
+
+
+def known_region(
+    system: System, address: int, nbytes: int = 1, status: int = raw.CUDA_ERROR_INVALID_VALUE
+) -> Region:
+    """The region that holds a range, if it is one that the host may name."""
+    region = system.space.find(address, nbytes)
+    if region is None:
+        raise StatusError(
+            status, f"the range of {nbytes:,} at {address:#x} {system.space.whereabouts(address, nbytes)}"
+        )
+    require(
+        region.kind != "heap", f"{address:#x} is from a kernel's malloc, which only kernels can use", status
+    )
+    return region
+
+
+def _release(system: System, address: int, *kinds: str, status: int = raw.CUDA_ERROR_INVALID_VALUE) -> None:
+    region = system.space.find(address)
+    if region is None or region.start != address or region.kind not in kinds:
+        raise StatusError(status, f"{address:#x} {system.space.position(address)}")
+    system.free(region)
+
+
+@call()
+def cuMemGetInfo(system: System, free: Out, total: Out) -> None:
+    put_if_asked(free, system.memory_bytes - system.used_bytes[system.context().device])
+    put_if_asked(total, system.memory_bytes)
+
+
+@call()
+def cuMemAlloc(system: System, address: Out, nbytes: int) -> None:
+    context = system.context()
+    require(address, "the output is NULL")
+    put(address, allocate(system, context, nbytes, "an allocation", "device").start)
+
+
+@call()
+def cuMemAllocPitch(
+    system: System, address: Out, pitch: Out, width: int, height: int, element_bytes: int
+) -> None:
+    require(element_bytes in (4, 8, 16), "the element size must be 4, 8 or 16")
+    put(pitch, width + -width % PITCH_MULTIPLE)
+    cuMemAlloc(system, address, pitch[0] * height)
+
+
+@call()
+def cuMemAllocManaged(system: System, address: Out, nbytes: int, flags: int) -> None:
+    require(address and flags in (raw.CU_MEM_ATTACH_GLOBAL, raw.CU_MEM_ATTACH_HOST))
+    put(address, allocate(system, system.context(), nbytes, "a managed allocation", "managed").start)
+
+
+@call()
+def cuMemFree(system: System, address: int) -> None:
+    if address:
+        _release(system, address, "device", "managed")
+
+
+@call()
+def cuMemHostAlloc(system: System, address: Out, nbytes: int, flags: int) -> None:
+    require(address and flags < 8)
+    put(address, allocate(system, system.context(), nbytes, "a pinned allocation", "pinned").start)
+
+
+@call()
+def cuMemAllocHost(system: System, address: Out, nbytes: int) -> None:
+    cuMemHostAlloc(system, address, nbytes, 0)
+
+
+@call()
+def cuMemFreeHost(system: System, address: int) -> None:
+    if address:
+        _release(system, address, "pinned")
+
+
+@call()
+def cuMemHostRegister(system: System, address: int, nbytes: int, flags: int) -> None:
+    context = system.context()
+    require(address and nbytes and flags < 16 and address not in DEVICE_ADDRESSES)
+    overlaps = any(
+        region.start < address + nbytes and address < region.end for region in system.space.regions
+    )
+    require(not overlaps, status=raw.CUDA_ERROR_HOST_MEMORY_ALREADY_REGISTERED)
+    offset = address % 8
+    store = Store(host_bytes(address - offset, offset + nbytes))
+    system.space.add(
+        Region(address, nbytes, "registered host memory", "registered", store, offset, None, context)
+    )
+
+
+@call()
+def cuMemHostUnregister(system: System, address: int) -> None:
+    _release(system, address, "registered", status=raw.CUDA_ERROR_HOST_MEMORY_NOT_REGISTERED)
+
+
+@call()
+def cuMemHostGetDevicePointer(system: System, device_address: Out, address: int, flags: int) -> None:
+    require(not flags and known_region(system, address).kind in ON_THE_HOST)
+    put(device_address, address)
+
+
+@call()
+def cuMemGetAddressRange(system: System, base: Out, nbytes: Out, address: int) -> None:
+    system.context()
+    region = known_region(system, address, status=raw.CUDA_ERROR_NOT_FOUND)
+    put_if_asked(base, region.start)
+    put_if_asked(nbytes, region.nbytes)
+
+
+@call()
+def cuPointerGetAttribute(system: System, data: int, attribute: int, address: int) -> None:
+    region = known_region(system, address)
+    context = region.owner
+    require(data and isinstance(context, Context))
+    assert isinstance(context, Context)
+    memory_type = raw.CU_MEMORYTYPE_HOST if region.kind in ON_THE_HOST else raw.CU_MEMORYTYPE_DEVICE
+    answers: dict[int, Any] = {
+        raw.CU_POINTER_ATTRIBUTE_CONTEXT: ctypes.c_void_p(context.handle),
+        raw.CU_POINTER_ATTRIBUTE_MEMORY_TYPE: ctypes.c_uint(memory_type),
+        raw.CU_POINTER_ATTRIBUTE_DEVICE_POINTER: ctypes.c_void_p(address),
+        raw.CU_POINTER_ATTRIBUTE_HOST_POINTER: ctypes.c_void_p(address),
+        raw.CU_POINTER_ATTRIBUTE_IS_MANAGED: ctypes.c_uint(region.kind == "managed"),
+        raw.CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL: ctypes.c_int(context.device),
+        raw.CU_POINTER_ATTRIBUTE_RANGE_START_ADDR: ctypes.c_void_p(region.start),
+        raw.CU_POINTER_ATTRIBUTE_RANGE_SIZE: ctypes.c_size_t(region.nbytes),
+    }
+    require(
+        attribute in answers,
+        f"the CPU driver lacks pointer attribute {attribute}",
+        raw.CUDA_ERROR_NOT_SUPPORTED,
+    )
+    require(attribute != raw.CU_POINTER_ATTRIBUTE_HOST_POINTER or address not in DEVICE_ADDRESSES)
+    ctypes.memmove(data, ctypes.byref(answers[attribute]), ctypes.sizeof(answers[attribute]))

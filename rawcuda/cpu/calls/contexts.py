@@ -1,0 +1,190 @@
+"""Contexts, and each thread's stack of them."""
+
+from __future__ import annotations
+
+from rawcuda import raw
+from rawcuda.cpu.calls.table import Out, call, put, put_if_asked
+from rawcuda.cpu.status import StatusError, require
+from rawcuda.cpu.system import Context, System
+
+PRIORITIES = range(-5, 1)
+_FIXED_BY = {raw.CU_LIMIT_MALLOC_HEAP_SIZE: {"malloc", "free"}, raw.CU_LIMIT_PRINTF_FIFO_SIZE: {"vprintf"}}
+
+
+@call("after a fault")
+def cuDevicePrimaryCtxRetain(system: System, context: Out, device: int) -> None:
+    handle = system.primary_handles[system.device(device)]
+    if not _active_primary(system, device):
+        system.worker.check()
+        system.objects[handle] = Context(system, device, system.primary_flags[device], handle)
+    put(context, handle)
+    system.retains[device] += 1
+
+
+@call("after a fault")
+def cuDevicePrimaryCtxRelease(system: System, device: int) -> None:
+    require(system.retains[system.device(device)], "it is not retained", raw.CUDA_ERROR_INVALID_CONTEXT)
+    system.retains[device] -= 1
+    if not system.retains[device]:
+        cuDevicePrimaryCtxReset(system, device)
+
+
+@call("after a fault")
+def cuDevicePrimaryCtxReset(system: System, device: int) -> None:
+    if context := _active_primary(system, device):
+        system.destroy(context)
+
+
+@call("after a fault")
+def cuDevicePrimaryCtxGetState(system: System, device: int, flags: Out, active: Out) -> None:
+    put(active, _active_primary(system, device) is not None)
+    put(flags, system.primary_flags[device])
+
+
+@call()
+def cuDevicePrimaryCtxSetFlags(system: System, device: int, flags: int) -> None:
+    system.primary_flags[system.device(device)] = _checked_flags(flags)
+    if context := _active_primary(system, device):
+        context.flags = flags
+
+
+@call()
+def cuCtxCreate_v3020(system: System, context: Out, flags: int, device: int) -> None:
+    created = Context(system, system.device(device), _checked_flags(flags), system.new_handle())
+    put(context, created.handle)
+    system.objects[created.handle] = created
+    system.thread.stack.append(created.handle)
+
+
+@call()
+def cuCtxCreate_v11040(
+    system: System, context: Out, _affinities: Out, count: int, flags: int, device: int
+) -> None:
+    require(not count, "the CPU driver has no execution affinity", raw.CUDA_ERROR_NOT_SUPPORTED)
+    cuCtxCreate_v3020(system, context, flags, device)
+
+
+@call()
+def cuCtxCreate(system: System, context: Out, options: Out, flags: int, device: int) -> None:
+    asks_more = options and (options[0].numExecAffinityParams or options[0].cigParams)
+    cuCtxCreate_v11040(system, context, None, bool(asks_more), flags, device)
+
+
+@call("after a fault")
+def cuCtxDestroy(system: System, handle: int) -> None:
+    require(handle)
+    require(handle not in system.primary_handles, "release a primary context", raw.CUDA_ERROR_INVALID_CONTEXT)
+    system.destroy(system.context(handle))
+    if system.thread.stack[-1:] == [handle]:
+        system.thread.stack.pop()
+
+
+@call("after a fault")
+def cuCtxPushCurrent(system: System, handle: int) -> None:
+    require(handle, "the context is NULL")
+    require(isinstance(system.objects.get(handle), Context), status=raw.CUDA_ERROR_INVALID_CONTEXT)
+    system.thread.stack.append(handle)
+
+
+@call("after a fault")
+def cuCtxPopCurrent(system: System, context: Out) -> None:
+    require(system.thread.stack, "no context is current", raw.CUDA_ERROR_INVALID_CONTEXT)
+    put_if_asked(context, system.thread.stack.pop())
+
+
+@call("after a fault")
+def cuCtxSetCurrent(system: System, handle: int) -> None:
+    require(
+        not handle or isinstance(system.objects.get(handle), Context), status=raw.CUDA_ERROR_INVALID_CONTEXT
+    )
+    system.thread.stack[-1:] = [handle] if handle else []
+
+
+@call("after a fault")
+def cuCtxGetCurrent(system: System, context: Out) -> None:
+    put(context, (system.thread.stack or [0])[-1])
+
+
+@call("after a fault")
+def cuCtxGetDevice(system: System, device: Out) -> None:
+    put(device, system.context().device)
+
+
+@call("after a fault")
+def cuCtxGetId(system: System, handle: int, context_id: Out) -> None:
+    if not handle:
+        system.worker.check()
+    put(context_id, system.context(handle).id)
+
+
+@call()
+def cuCtxGetFlags(system: System, flags: Out) -> None:
+    put(flags, system.context().flags)
+
+
+@call()
+def cuCtxSynchronize(system: System) -> None:
+    cuCtxSynchronize_v2(system, 0)
+
+
+@call()
+def cuCtxSynchronize_v2(system: System, handle: int) -> None:
+    context = system.context(handle)
+    system.worker.wait(
+        [task for stream in (context.default_stream, *context.streams) for task in stream.tails()]
+    )
+
+
+@call()
+def cuCtxGetLimit(system: System, value: Out, limit: int) -> None:
+    put(value, system.context().limits[_checked_limit(system, limit)])
+
+
+@call()
+def cuCtxSetLimit(system: System, limit: int, value: int) -> None:
+    context = system.context()
+    require(not context.services_used & _FIXED_BY.get(limit, set()), "a kernel has used it already")
+    require(value <= system.memory_bytes, status=raw.CUDA_ERROR_OUT_OF_MEMORY)
+    context.limits[_checked_limit(system, limit)] = value
+
+
+@call()
+def cuCtxGetStreamPriorityRange(system: System, least: Out, greatest: Out) -> None:
+    system.context()
+    put_if_asked(least, PRIORITIES[-1])
+    put_if_asked(greatest, PRIORITIES[0])
+
+
+@call()
+def cuCtxEnablePeerAccess(system: System, peer: int, flags: int) -> None:
+    require(not flags, "the flags must be 0")
+    context, device = system.context(), system.context(peer).device
+    require(device != context.device, "both are on one device", raw.CUDA_ERROR_PEER_ACCESS_UNSUPPORTED)
+    require(device not in context.reachable_devices, status=raw.CUDA_ERROR_PEER_ACCESS_ALREADY_ENABLED)
+    context.reachable_devices.add(device)
+
+
+@call()
+def cuCtxDisablePeerAccess(system: System, peer: int) -> None:
+    context, device = system.context(), system.context(peer).device
+    require(
+        device in context.reachable_devices - {context.device}, status=raw.CUDA_ERROR_PEER_ACCESS_NOT_ENABLED
+    )
+    context.reachable_devices.remove(device)
+
+
+def _active_primary(system: System, device: int) -> Context | None:
+    context = system.objects.get(system.primary_handles[system.device(device)])
+    return context if isinstance(context, Context) and not context.is_destroyed else None
+
+
+def _checked_flags(flags: int) -> int:
+    require(not flags & ~raw.CU_CTX_FLAGS_MASK, f"{flags:#x} has unknown flags")
+    return flags
+
+
+def _checked_limit(system: System, limit: int) -> int:
+    require(limit in range(raw.CU_LIMIT_MAX), f"there is no limit {limit}")
+    if limit not in system.context().limits:
+        raise StatusError(raw.CUDA_ERROR_UNSUPPORTED_LIMIT)
+    return limit

@@ -1,0 +1,124 @@
+"""Start-up, devices and the log."""
+
+from __future__ import annotations
+
+import ctypes
+import os
+from functools import cache
+
+from rawcuda import raw
+from rawcuda.cpu.calls.table import Out, call, put
+from rawcuda.cpu.status import require
+from rawcuda.cpu.system import COMPUTE_CAPABILITY, CUDA_VERSION, System
+from rawcuda.raw.failures import status_name
+
+MAX_BLOCK, MAX_GRID, MAX_THREADS = (1024, 1024, 64), (2**31 - 1, 65535, 65535), 1024
+SHARED_BYTES, SHARED_BYTES_ON_REQUEST = 48 << 10, 227 << 10
+MAX_PITCH, PITCH_MULTIPLE = 2**31 - 1, 512
+
+# The limits are an H100's. Every other attribute is 0, which for a feature means that it is absent.
+_ATTRIBUTES = {
+    raw.CU_DEVICE_ATTRIBUTE_MAX_THREADS_PER_BLOCK: MAX_THREADS,
+    **dict(enumerate(MAX_BLOCK, raw.CU_DEVICE_ATTRIBUTE_MAX_BLOCK_DIM_X)),
+    **dict(enumerate(MAX_GRID, raw.CU_DEVICE_ATTRIBUTE_MAX_GRID_DIM_X)),
+    raw.CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK: SHARED_BYTES,
+    raw.CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN: SHARED_BYTES_ON_REQUEST,
+    raw.CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_MULTIPROCESSOR: 228 << 10,
+    raw.CU_DEVICE_ATTRIBUTE_TOTAL_CONSTANT_MEMORY: 64 << 10,
+    raw.CU_DEVICE_ATTRIBUTE_WARP_SIZE: 32,
+    raw.CU_DEVICE_ATTRIBUTE_MAX_PITCH: MAX_PITCH,
+    raw.CU_DEVICE_ATTRIBUTE_TEXTURE_ALIGNMENT: PITCH_MULTIPLE,
+    raw.CU_DEVICE_ATTRIBUTE_MAX_REGISTERS_PER_BLOCK: 65536,
+    raw.CU_DEVICE_ATTRIBUTE_MAX_REGISTERS_PER_MULTIPROCESSOR: 65536,
+    raw.CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT: 1,
+    raw.CU_DEVICE_ATTRIBUTE_MAX_THREADS_PER_MULTIPROCESSOR: 2048,
+    raw.CU_DEVICE_ATTRIBUTE_MAX_BLOCKS_PER_MULTIPROCESSOR: 32,
+    raw.CU_DEVICE_ATTRIBUTE_CLOCK_RATE: 1_000_000,
+    raw.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR: COMPUTE_CAPABILITY[0],
+    raw.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR: COMPUTE_CAPABILITY[1],
+    raw.CU_DEVICE_ATTRIBUTE_UNIFIED_ADDRESSING: 1,
+    raw.CU_DEVICE_ATTRIBUTE_CAN_MAP_HOST_MEMORY: 1,
+    raw.CU_DEVICE_ATTRIBUTE_HOST_REGISTER_SUPPORTED: 1,
+    raw.CU_DEVICE_ATTRIBUTE_CAN_USE_HOST_POINTER_FOR_REGISTERED_MEM: 1,
+    raw.CU_DEVICE_ATTRIBUTE_MANAGED_MEMORY: 1,
+}
+
+
+@call("always")
+def cuInit(system: System, flags: int) -> None:
+    require(not flags, "the flags must be 0")
+    system.process = os.getpid()
+
+
+@call("always")
+def cuDriverGetVersion(_system: System, version: Out) -> None:
+    put(version, CUDA_VERSION)
+
+
+@call("always")
+def cuGetErrorName(_system: System, status: int, name: Out) -> None:
+    require(status in list(raw.CUresult))
+    put(name, _lasting_name(status))
+
+
+@call("always")
+def cuGetErrorString(system: System, status: int, text: Out) -> None:
+    cuGetErrorName(system, status, text)
+
+
+@call("always")
+def cuLogsDumpToMemory(system: System, iterator: Out, buffer: int, size: Out, _flags: int) -> None:
+    require(not iterator, "the CPU driver dumps only its whole log", raw.CUDA_ERROR_NOT_SUPPORTED)
+    require(buffer and size and size[0] > 1)
+    size[0] = write_text(buffer, size[0], "".join(system.log).encode()[1 - size[0] :])
+
+
+@call("after a fault")
+def cuDeviceGetCount(system: System, count: Out) -> None:
+    put(count, system.device_count)
+
+
+@call("after a fault")
+def cuDeviceGet(system: System, device: Out, ordinal: int) -> None:
+    put(device, system.device(ordinal))
+
+
+@call("after a fault")
+def cuDeviceGetName(system: System, name: int, length: int, device: int) -> None:
+    require(name and length > 0)
+    write_text(name, length, f"CPU device {system.device(device)}".encode())
+
+
+@call("after a fault")
+def cuDeviceGetUuid(system: System, uuid: Out, device: int) -> None:
+    put(uuid, raw.CUuuid.from_buffer_copy(b"rawcuda on a CPU"[:15] + bytes([system.device(device)])))
+
+
+@call("after a fault")
+def cuDeviceTotalMem(system: System, nbytes: Out, device: int) -> None:
+    system.device(device)
+    put(nbytes, system.memory_bytes)
+
+
+@call("after a fault")
+def cuDeviceGetAttribute(system: System, value: Out, attribute: int, device: int) -> None:
+    system.device(device)
+    require(0 < attribute < raw.CU_DEVICE_ATTRIBUTE_MAX, f"there is no attribute {attribute}")
+    put(value, _ATTRIBUTES.get(attribute, 0))
+
+
+@call("after a fault")
+def cuDeviceCanAccessPeer(system: System, answer: Out, device: int, peer: int) -> None:
+    put(answer, system.device(device) != system.device(peer))
+
+
+def write_text(address: int, room: int, text: bytes) -> int:
+    """As much as fits, and a terminator. Gives the length written."""
+    text = text[: room - 1]
+    ctypes.memmove(address, text + b"\0", len(text) + 1)
+    return len(text)
+
+
+@cache  # the caller keeps only a pointer to it
+def _lasting_name(status: int) -> bytes:
+    return status_name(status).encode()

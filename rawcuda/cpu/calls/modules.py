@@ -1,0 +1,238 @@
+"""Modules, their globals and their functions."""
+
+from __future__ import annotations
+
+import ctypes
+import math
+import os
+import re
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from rawcuda import raw
+from rawcuda.cpu.calls.allocations import allocate
+from rawcuda.cpu.calls.devices import MAX_THREADS, SHARED_BYTES, SHARED_BYTES_ON_REQUEST, write_text
+from rawcuda.cpu.calls.table import Out, call, put, put_if_asked
+from rawcuda.cpu.executor.code import InvalidError
+from rawcuda.cpu.executor.grid import Kernel
+from rawcuda.cpu.executor.program import Program
+from rawcuda.cpu.memory import Region
+from rawcuda.cpu.status import StatusError, require
+from rawcuda.cpu.system import COMPUTE_CAPABILITY, PTX_VERSION, Context, System
+from rawcuda.errors import ImageError
+from rawcuda.ptx import Variable
+from rawcuda.ptx.source import Source
+
+_BINARY_MAGIC = (b"\x7fELF", b"\x50\xed\x55\xba")
+_CONSTANT_BYTES = 64 << 10
+_ARCHITECTURE = COMPUTE_CAPABILITY[0] * 10 + COMPUTE_CAPABILITY[1]
+
+
+@dataclass
+class Module:
+    context: Context
+    program: Program
+    regions: list[Region]
+    functions: dict[str, int] = field(default_factory=dict)
+
+
+class Function:
+    def __init__(self, context: Context, kernel: Kernel) -> None:
+        self.context = context
+        self.kernel = kernel
+        self.declaration = kernel.routine.declaration
+        self.symbol = self.declaration.name.encode()
+        self.dynamic_shared_limit = SHARED_BYTES - kernel.static_shared_bytes
+        directives = self.declaration.directives
+        self.required_block = (*directives["reqntid"], 1, 1)[:3] if "reqntid" in directives else None
+        self.most_threads = min(
+            math.prod(self.required_block or directives.get("maxntid", (MAX_THREADS,))), MAX_THREADS
+        )
+
+
+@call()
+def cuModuleLoadDataEx(
+    system: System, handle: Out, image: int, count: int, options: Out, values: Out
+) -> None:
+    context = system.context()
+    require(handle and image and (not count or (options and values)))
+    settings = {options[place]: values[place] or 0 for place in range(count)}
+    require(set(settings) <= set(range(raw.CU_JIT_NUM_OPTIONS)), "there is an unknown option")
+    try:
+        put(handle, _load(system, context, ctypes.string_at(image)))
+    except StatusError as error:
+        log, room = (
+            settings.get(raw.CU_JIT_ERROR_LOG_BUFFER),
+            settings.get(raw.CU_JIT_ERROR_LOG_BUFFER_SIZE_BYTES),
+        )
+        if log and room:
+            write_text(log, room, error.reason.encode())
+        raise
+
+
+@call()
+def cuModuleLoadData(system: System, handle: Out, image: int) -> None:
+    cuModuleLoadDataEx(system, handle, image, 0, None, None)
+
+
+@call()
+def cuModuleLoad(system: System, handle: Out, path: int) -> None:
+    context = system.context()
+    require(handle and path)
+    try:
+        image = Path(os.fsdecode(ctypes.string_at(path))).read_bytes()
+    except OSError as error:
+        raise StatusError(raw.CUDA_ERROR_FILE_NOT_FOUND, str(error)) from None
+    put(handle, _load(system, context, image))
+
+
+@call()
+def cuModuleUnload(system: System, handle: int) -> None:
+    module = system.find(handle, Module)
+    for owned in (handle, *module.functions.values()):
+        del system.objects[owned]
+    _free_all(system, module.regions)
+
+
+@call()
+def cuModuleGetGlobal(system: System, address: Out, nbytes: Out, handle: int, name: int) -> None:
+    program, symbol = system.find(handle, Module).program, _symbol(name)
+    require(symbol not in program.kernels, f"{symbol} is a kernel")
+    require(symbol in program.globals, status=raw.CUDA_ERROR_NOT_FOUND)
+    put_if_asked(address, program.globals[symbol].start)
+    put_if_asked(nbytes, program.globals[symbol].nbytes)
+
+
+@call()
+def cuModuleGetFunction(system: System, function: Out, handle: int, name: int) -> None:
+    put(function, _function_handle(system, system.find(handle, Module), _symbol(name)))
+
+
+@call()
+def cuModuleGetFunctionCount(system: System, count: Out, handle: int) -> None:
+    put(count, len(system.find(handle, Module).program.kernels))
+
+
+@call()
+def cuModuleEnumerateFunctions(system: System, functions: Out, count: int, handle: int) -> None:
+    module = system.find(handle, Module)
+    require(functions)
+    for place, symbol in zip(range(count), module.program.kernels, strict=False):
+        functions[place] = _function_handle(system, module, symbol)
+
+
+@call()
+def cuFuncGetName(system: System, name: Out, handle: int) -> None:
+    put(name, system.find(handle, Function).symbol)
+
+
+@call()
+def cuFuncGetParamInfo(system: System, handle: int, index: int, offset: Out, nbytes: Out) -> None:
+    parameters = system.find(handle, Function).declaration.parameters
+    require(index < len(parameters), f"the kernel has {len(parameters)} parameters")
+    put(offset, parameters[index].offset)
+    put_if_asked(nbytes, parameters[index].nbytes)
+
+
+@call()
+def cuFuncGetAttribute(system: System, value: Out, attribute: int, handle: int) -> None:
+    function = system.find(handle, Function)
+    kernel = function.kernel
+    require(attribute in range(raw.CU_FUNC_ATTRIBUTE_MAX), f"there is no attribute {attribute}")
+    answers = {
+        raw.CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK: function.most_threads,
+        raw.CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES: kernel.static_shared_bytes,
+        raw.CU_FUNC_ATTRIBUTE_CONST_SIZE_BYTES: _constant_bytes(kernel.program),
+        raw.CU_FUNC_ATTRIBUTE_LOCAL_SIZE_BYTES: kernel.routine.frame_bytes,
+        raw.CU_FUNC_ATTRIBUTE_NUM_REGS: min(kernel.routine.register_count, 255),
+        raw.CU_FUNC_ATTRIBUTE_PTX_VERSION: _target(kernel.program.source)[0],
+        raw.CU_FUNC_ATTRIBUTE_BINARY_VERSION: _ARCHITECTURE,
+        raw.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES: max(function.dynamic_shared_limit, 0),
+    }
+    put(value, answers.get(attribute, 0))
+
+
+@call()
+def cuFuncSetAttribute(system: System, handle: int, attribute: int, value: int) -> None:
+    function = system.find(handle, Function)
+    if attribute == raw.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES:
+        most = SHARED_BYTES_ON_REQUEST - function.kernel.static_shared_bytes
+        require(0 <= value <= most, f"the kernel can have at most {most:,} bytes")
+        function.dynamic_shared_limit = value
+    else:
+        require(attribute == raw.CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT and -1 <= value <= 100)
+
+
+def _load(system: System, context: Context, image: bytes) -> int:
+    source = _checked_source(image)
+    regions: list[Region] = []
+
+    def place(variable: Variable) -> Region:
+        kind = "managed" if variable.managed else {"const": "constant"}.get(variable.space, "global")
+        regions.append(
+            allocate(system, context, variable.nbytes or 0, f"global {variable.source_name!r}", kind)
+        )
+        return regions[-1]
+
+    try:
+        program = Program(source, place)
+        if _constant_bytes(program) > _CONSTANT_BYTES:
+            raise InvalidError(f"it has more than {_CONSTANT_BYTES:,} bytes of constants")
+    except BaseException as error:
+        _free_all(system, regions)
+        if isinstance(error, InvalidError | ImageError):
+            raise StatusError(raw.CUDA_ERROR_INVALID_PTX, _as_jit_log(error)) from None
+        raise
+    return system.register(Module(context, program, regions))
+
+
+def _checked_source(image: bytes) -> Source:
+    """Refuse all that a GPU's driver does, though `Source` could read it."""
+    require(
+        not image.startswith(_BINARY_MAGIC), "the CPU driver runs only PTX", raw.CUDA_ERROR_NO_BINARY_FOR_GPU
+    )
+    opening = re.match(rb"(?:\s++|//[^\n]*+|/\*.*?\*/)*+\.version\s+(\d{1,4})\.(\d{1,4})", image, re.DOTALL)
+    if opening is None:
+        raise StatusError(raw.CUDA_ERROR_INVALID_IMAGE, "PTX begins with .version")
+    require(image.isascii(), "PTX must be ASCII", raw.CUDA_ERROR_INVALID_PTX)
+    is_known = (int(opening[1]), int(opening[2])) <= PTX_VERSION
+    require(is_known, "the newest PTX is {}.{}".format(*PTX_VERSION), raw.CUDA_ERROR_UNSUPPORTED_PTX_VERSION)
+    source = Source(image, "ptx input")
+    target, is_exact = _target(source)
+    fits = target == _ARCHITECTURE if is_exact else target <= _ARCHITECTURE
+    require(fits, f"the device is sm_{_ARCHITECTURE}", raw.CUDA_ERROR_INVALID_PTX)
+    return source
+
+
+def _target(source: Source) -> tuple[int, bool]:
+    found = re.search(r"\.target\s+\w+?_(\d{1,4})(a?)", source.code)
+    return (int(found[1]), bool(found[2])) if found else (0, False)
+
+
+def _as_jit_log(error: InvalidError | ImageError) -> str:
+    """In the form that ptxas uses, so that one reader serves both."""
+    if isinstance(error, InvalidError):
+        return f"ptx input{f', line {error.line}' if error.line else ''}; error: {error}"
+    return str(error).partition("\n")[0].replace(":", "; error:", 1)
+
+
+def _constant_bytes(program: Program) -> int:
+    return sum(region.nbytes for region in program.globals.values() if region.kind == "constant")
+
+
+def _free_all(system: System, regions: list[Region]) -> None:
+    for region in regions:
+        system.free(region)
+
+
+def _function_handle(system: System, module: Module, symbol: str) -> int:
+    require(symbol in module.program.kernels, status=raw.CUDA_ERROR_NOT_FOUND)
+    if symbol not in module.functions:
+        kernel = Kernel(module.program, module.program.kernels[symbol])
+        module.functions[symbol] = system.register(Function(module.context, kernel))
+    return module.functions[symbol]
+
+
+def _symbol(address: int) -> str:
+    require(address, "the name is NULL")
+    return ctypes.string_at(address).decode(errors="replace")

@@ -1,0 +1,93 @@
+"""The CPU driver's side of the seam: ctypes arguments in, a status out."""
+
+from __future__ import annotations
+
+import ctypes
+import os
+from collections.abc import Callable, Sequence
+from functools import cache
+from typing import Any
+
+from rawcuda import raw
+from rawcuda.cpu import calls
+from rawcuda.cpu.status import StatusError
+from rawcuda.cpu.system import System
+from rawcuda.errors import ArgumentError
+from rawcuda.raw.declare import Declaration
+from rawcuda.raw.generated.functions import Functions
+
+_MOST_DEVICES = 64
+
+
+class CpuDriver:
+    """A machine with some simulated devices; by default `RAWCUDA_CPU_DEVICES` of them, or one.
+
+    `memory_bytes` is each device's capacity. Host memory is taken only as it is allocated.
+    """
+
+    location = "the CPU driver"
+
+    def __init__(self, devices: int | None = None, memory_bytes: int = 4 << 30) -> None:
+        source, count = "devices", str(devices)
+        if devices is None:
+            source, count = "RAWCUDA_CPU_DEVICES", os.environ.get("RAWCUDA_CPU_DEVICES", "").strip() or "1"
+        if not count.isdecimal() or not 1 <= int(count) <= _MOST_DEVICES:
+            raise ArgumentError(f"{source} takes 1 to {_MOST_DEVICES}, got {count}")
+        if not isinstance(memory_bytes, int) or memory_bytes < 1:
+            raise ArgumentError(f"memory_bytes takes a positive integer, got {memory_bytes!r}")
+        self._system = System(int(count), memory_bytes)
+
+    def resolve(self, symbol: str, version: int, argtypes: Sequence[Any] | None) -> Callable[..., int] | None:
+        declaration = _declarations().get((symbol, version))
+        if declaration is None:
+            return None
+        system, call = (
+            self._system,
+            calls.IMPLEMENTED.get(declaration.name) or calls.unsupported(declaration.name),
+        )
+        converters = [_converter(argtype, is_ready=argtypes is None) for argtype in declaration.argtypes]
+
+        def function(*arguments: Any) -> int:
+            if len(arguments) < len(converters):
+                raise TypeError(
+                    f"this function takes at least {len(converters)} arguments ({len(arguments)} given)"
+                )
+            values = []
+            for number, (convert, argument) in enumerate(zip(converters, arguments, strict=False), 1):
+                try:
+                    values.append(convert(argument))
+                except TypeError as error:
+                    raise ctypes.ArgumentError(f"argument {number}: TypeError: {error}") from None
+            if system.is_forked():  # before the lock, which another thread may have held at the fork
+                return raw.CUDA_ERROR_NOT_INITIALIZED
+            with system.lock:
+                try:
+                    return call(system, *values) or raw.CUDA_SUCCESS
+                except StatusError as error:
+                    system.log_failure(symbol, error)
+                    return error.status
+
+        return function
+
+
+@cache
+def _declarations() -> dict[tuple[str, int], Declaration]:
+    return {(d.symbol, d.version): d for d in vars(Functions).values() if isinstance(d, Declaration)}
+
+
+def _converter(argtype: Any, *, is_ready: bool) -> Callable[[Any], Any]:
+    """It takes what ctypes would. A `T*` arrives as a ctypes pointer, any other pointer as an address."""
+    if issubclass(argtype, ctypes._Pointer):
+        return lambda value: ctypes.cast(value if is_ready else argtype.from_param(value), argtype)
+
+    def convert(value: Any) -> Any:
+        if not is_ready:
+            argtype.from_param(value)
+        if issubclass(argtype, ctypes.c_void_p | ctypes.c_char_p):
+            return ctypes.cast(value, ctypes.c_void_p).value or 0
+        if issubclass(argtype, ctypes.Structure):
+            return value
+        value = getattr(value, "_as_parameter_", value)
+        return (value if isinstance(value, argtype) else argtype(value)).value
+
+    return convert

@@ -1,0 +1,180 @@
+"""Calls, returns and the stack."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import numpy as np
+
+from rawcuda import raw
+from rawcuda.cpu.executor.code import BasicBlock, InvalidError, Place, Routine, UnsupportedError
+from rawcuda.cpu.executor.places import InFrame, InRegister, Literal
+from rawcuda.cpu.executor.scope import Framed
+from rawcuda.cpu.executor.services import SERVICES
+from rawcuda.cpu.executor.site import Site, lowers
+from rawcuda.cpu.executor.wave import CALLER, FRAME_END, FRAME_START, FaultError, Register, Step, Wave
+from rawcuda.cpu.memory import Lanes
+from rawcuda.ptx.syntax import ExactFloat, Group, Name, Operand
+
+_MOST_THREAD_BYTES = 512 << 10
+_MOST_BATCH_BYTES = 256 << 20
+_LEAST_CALL_BYTES = 8  # a GPU keeps at least a return address for each level of recursion
+
+
+class CallSite(NamedTuple):
+    results: list[Place]
+    following: BasicBlock
+
+
+@lowers("call", ends_block=True)
+def _call(site: Site) -> Step:
+    site.flag("uni")
+    operands = list(site.operands(1, 2, 3, 4))
+    results = _places(site, operands.pop(0)) if isinstance(operands[0], Group) else []
+    if not operands:
+        raise InvalidError("'call' needs a function")
+    arguments = _places(site, operands[1]) if operands[1:] and isinstance(operands[1], Group) else []
+    callee, program = site.meaning(operands[0]), site.program
+    site.block.successors.append(following := site.following)
+    number = np.array([len(program.call_sites)], np.uint64)
+    program.call_sites.append(CallSite(results, following))
+
+    def enter(wave: Wave, routine: Routine) -> None:
+        if len(routine.parameters) != len(arguments) or len(routine.results) < len(results):
+            problem = f"it calls {routine.declaration.source_name} with the wrong parameters"
+            raise FaultError(wave.lanes[0], problem, raw.CUDA_ERROR_LAUNCH_FAILED)
+        inner = Wave(wave.batch, wave.depth + 1, wave.lanes)
+        inner[CALLER], inner[FRAME_START] = number, _aligned(wave[FRAME_END], 16)
+        _extend_stack(inner, inner[FRAME_START] + routine.frame_bytes)
+        inner.save([CALLER, FRAME_START, FRAME_END])
+        for argument, parameter in zip(arguments, routine.parameters, strict=True):
+            parameter.put(inner, argument.get(wave))
+        wave.batch.resume(routine.entry, inner.depth, inner.lanes)
+
+    if isinstance(callee, Routine) and callee.declaration.has_body:
+        site.routine.callees.add(callee)
+        return lambda wave: enter(wave, callee)
+    if isinstance(callee, Routine):
+        return _call_service(site, callee.declaration.name, arguments, results)
+    site.routine.calls_through_pointers = True
+    read = site.read(operands[0], "u64")
+
+    def through_pointers(wave: Wave) -> None:
+        addresses = wave.each(read(wave))
+        for address in np.unique(addresses).tolist():
+            part = wave.subset(np.flatnonzero(addresses == address))
+            if address not in program.functions:
+                problem = f"it calls {address:#x}, which is no function of its module"
+                raise FaultError(part.lanes[0], problem, raw.CUDA_ERROR_INVALID_PC)
+            enter(part, program.functions[address])
+
+    return through_pointers
+
+
+@lowers("ret", ends_block=True)
+def _return(site: Site) -> Step:
+    site.flag("uni")
+    routine, call_sites = site.routine, site.program.call_sites
+    if routine.declaration.is_kernel:
+        return lambda wave: wave.batch.retire(wave.lanes)
+
+    def step(wave: Wave) -> None:
+        callers = wave[CALLER]
+        numbers = np.unique(callers).tolist()
+        for number in numbers:
+            inner = wave if len(numbers) == 1 else wave.subset(np.flatnonzero(callers == number))
+            outer = Wave(wave.batch, wave.depth - 1, inner.lanes)
+            for target, result in zip(call_sites[number].results, routine.results, strict=False):
+                target.put(outer, result.get(inner))
+            wave.batch.resume(call_sites[number].following, outer.depth, outer.lanes)
+
+    return step
+
+
+@lowers("alloca")
+def _allocate(site: Site) -> Step:
+    kind = site.choice("u32", "u64")
+    site.flag("local")
+    target, size, *alignment = site.operands(2, 3)
+    read, write = site.read(size, kind), site.write(target, kind)
+    multiple = max([8, *(value for value in alignment if isinstance(value, int))])
+    site.routine.services.add("alloca")
+    site.writes.append(FRAME_END)
+
+    def step(wave: Wave) -> None:
+        start = _aligned(wave[FRAME_END], multiple)
+        _extend_stack(wave, start + np.minimum(read(wave), 2 * _MOST_THREAD_BYTES))
+        write(wave, start)
+
+    return step
+
+
+@lowers("stacksave stackrestore")
+def _mark_stack(site: Site) -> Step:
+    kind, (mark,) = site.choice("u32", "u64"), site.operands(1)
+    if site.opcode == "stacksave":
+        write = site.write(mark, kind)
+        return lambda wave: write(wave, wave[FRAME_END])
+    read = site.read(mark, kind)
+    site.writes.append(FRAME_END)
+    return lambda wave: _extend_stack(wave, read(wave).astype(np.uint64))
+
+
+def _call_service(site: Site, name: str, arguments: list[Place], results: list[Place]) -> Step:
+    if name.startswith(("cuda", "__cuda")):  # the device runtime: launches from kernels, and grid groups
+        raise UnsupportedError
+    if name not in SERVICES or len(arguments) != SERVICES[name].__code__.co_argcount - 1:
+        raise InvalidError(f"Unresolved extern function '{name}'")
+    site.routine.services.add(name)
+    following = site.following
+
+    def step(wave: Wave) -> None:
+        masks = [np.uint64(2 ** (8 * min(place.nbytes, 8)) - 1) for place in arguments]
+        values = [wave.each(place.get(wave)[0] & mask) for place, mask in zip(arguments, masks, strict=True)]
+        outcome = SERVICES[name](wave, *values)
+        for place in results:
+            place.put(wave, [np.array(outcome, np.uint64)])
+        wave.batch.resume(following, wave.depth, wave.lanes)
+
+    return step
+
+
+def _places(site: Site, group: Operand) -> list[Place]:
+    places: list[Place] = []
+    for operand in site.elements(group):
+        if isinstance(operand, int | float) or operand == Name("_"):
+            is_single = isinstance(operand, ExactFloat) and operand.nbytes == 4
+            places.append(
+                Literal(site.read(0 if isinstance(operand, Name) else operand, "b32" if is_single else "b64"))
+            )
+        elif isinstance(meaning := site.meaning(operand), Register):
+            site.reads.append(meaning)
+            places.append(InRegister(meaning))
+        elif isinstance(meaning, Framed) and meaning.space == "param":
+            places.append(InFrame(meaning.offset, meaning.nbytes))
+        else:
+            raise InvalidError("a call passes registers, constants and .param variables")
+    return places
+
+
+def _aligned(offsets: Lanes, multiple: int) -> Lanes:
+    return (offsets + (multiple - 1)) // multiple * multiple
+
+
+def _extend_stack(wave: Wave, ends: Lanes) -> None:
+    batch, most = wave.batch, int(ends.max())
+    launch = batch.launch
+    levels = wave.depth - len(launch.kernel.routines)
+    lane = wave.lanes[int(ends.argmax())]
+    if levels * _LEAST_CALL_BYTES > launch.host.stack_bytes:
+        raise FaultError(
+            lane,
+            f"its stack overflows, {wave.depth} calls deep; stack_size is {launch.host.stack_bytes:,} bytes",
+        )
+    registers = 8 * wave.depth * max(routine.register_count for routine in launch.kernel.routines)
+    if most > _MOST_THREAD_BYTES or (most + registers) * batch.count > _MOST_BATCH_BYTES:
+        raise FaultError(
+            lane, f"its stack overflows, with {most:,} bytes of local memory {wave.depth} calls deep"
+        )
+    batch.grow_local(most)
+    wave[FRAME_END] = ends

@@ -1,0 +1,154 @@
+"""The simulated address space: regions, the bytes behind them, and what lies near an address."""
+
+from __future__ import annotations
+
+import bisect
+import ctypes
+from collections import deque
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any, Literal, TypeAlias
+
+import numpy as np
+
+from rawcuda import raw
+from rawcuda.cpu.status import require
+from rawcuda.errors import counted
+
+# An array with one value for each thread, or with one for all of them. Its dtype varies with the PTX type.
+Lanes: TypeAlias = Any
+
+# Device addresses come from a range that no host uses, and are never handed out twice.
+DEVICE_ADDRESSES = range(0x3000_0000_0000, 0x5000_0000_0000)
+POISON = 0xCD
+
+_GAP = 1 << 18
+_FREED_REMEMBERED = 4096
+
+
+class Store:
+    """Bytes, seen as unsigned integers of each width."""
+
+    def __init__(self, data: Lanes) -> None:
+        self.bytes = data
+        self.views = {size: data[: len(data) // size * size].view(f"u{size}") for size in (1, 2, 4, 8)}
+
+    @classmethod
+    def poisoned(cls, nbytes: int) -> Store:
+        """New memory is not zero, so that a program which counts on that shows."""
+        return cls(np.full(-(-nbytes // 8), POISON * 0x0101010101010101, np.uint64).view(np.uint8))
+
+
+def host_bytes(address: int, nbytes: int) -> Lanes:
+    return np.frombuffer(memoryview((ctypes.c_ubyte * nbytes).from_address(address)), np.uint8)
+
+
+@dataclass(eq=False)
+class Region:
+    start: int
+    nbytes: int
+    label: str
+    kind: Literal[
+        "device", "pinned", "registered", "managed", "global", "constant", "arguments", "heap", "shared"
+    ]
+    store: Store | None = None  # None once freed, and for shared memory, which each batch of blocks has anew
+    offset: int = 0  # of the first byte in the store
+    device: int | None = None  # None if every device can reach it
+    owner: object = None
+
+    @property
+    def end(self) -> int:
+        return self.start + self.nbytes
+
+    def bytes_at(self, address: int, nbytes: int) -> Lanes:
+        assert self.store
+        first = self.offset + address - self.start
+        return self.store.bytes[first : first + nbytes]
+
+
+class RegionTable:
+    """Regions that do not overlap, by address."""
+
+    def __init__(self, regions: Iterable[Region] = ()) -> None:
+        self.regions = sorted(regions, key=lambda region: region.start)
+        self.freed: deque[Region] = deque(maxlen=_FREED_REMEMBERED)
+        self._starts = [region.start for region in self.regions]
+        self._start_array: Lanes = None
+
+    def add(self, region: Region) -> Region:
+        place = bisect.bisect(self._starts, region.start)
+        self._starts.insert(place, region.start)
+        self.regions.insert(place, region)
+        self._start_array = None
+        return region
+
+    def remove(self, region: Region) -> None:
+        place = bisect.bisect_left(self._starts, region.start)
+        del self._starts[place], self.regions[place]
+        self._start_array = region.store = region.owner = None
+        self.freed.append(region)
+
+    def find(self, address: int, nbytes: int = 1) -> Region | None:
+        """The region that holds all of a range."""
+        place = bisect.bisect(self._starts, address)
+        return self.regions[place - 1] if place and address + nbytes <= self.regions[place - 1].end else None
+
+    def places(self, addresses: Lanes) -> Lanes:
+        """For each address, the place in `regions` of the last one that starts at or before it, or -1."""
+        if self._start_array is None:
+            self._start_array = np.array(self._starts, np.uint64)
+        return np.searchsorted(self._start_array, addresses, "right") - 1
+
+    def whereabouts(self, address: int, nbytes: int) -> str:
+        """Where a range that no region holds is, such as "is 4 bytes past the end of ..."."""
+        for region in reversed(self.freed):
+            if region.start <= address < region.end and not self.find(address):
+                return f"is {_into(address, region)}, which was freed"
+        # A kernel's arguments are the newest region of all, and would be nearest to every wild address.
+        candidates = [
+            r for r in self.regions if r.kind != "arguments" or 0 <= address - r.start < r.nbytes + 256
+        ]
+        if not candidates:
+            return "is in no allocation, and there are none"
+        nearest = min(candidates, key=lambda region: max(region.start - address, address - region.end))
+        if address < nearest.start:
+            return f"is {counted(nearest.start - address, 'byte')} before the start of {_named(nearest)}"
+        if address < nearest.end:
+            return f"runs {counted(address + nbytes - nearest.end, 'byte')} over the end of {_named(nearest)}"
+        return f"is {counted(address - nearest.end, 'byte')} past the end of {_named(nearest)}"
+
+    def position(self, address: int) -> str:
+        region = self.find(address)
+        return f"is {_into(address, region)}" if region else self.whereabouts(address, 1)
+
+
+class AddressSpace(RegionTable):
+    """All the memory that devices can reach."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._next = DEVICE_ADDRESSES.start
+
+    def reserve(self, nbytes: int, gap: int = _GAP) -> int:
+        """An unused address, with nothing on either side."""
+        start = self._next + gap + -(self._next + gap) % 512
+        require(start + nbytes in DEVICE_ADDRESSES, "no addresses are left", raw.CUDA_ERROR_OUT_OF_MEMORY)
+        self._next = start + nbytes + gap
+        return start
+
+    def whereabouts(self, address: int, nbytes: int) -> str:
+        relation = super().whereabouts(address, nbytes)
+        if address < 1 << 16:
+            return f"goes through a null pointer, and {relation}"
+        is_near_a_region = any(abs(address - region.start) < region.nbytes + 4096 for region in self.regions)
+        if DEVICE_ADDRESSES.stop <= address < 1 << 48 and not is_near_a_region:
+            return f"looks like a host address, which a device cannot use, and {relation}"
+        return relation
+
+
+def _into(address: int, region: Region) -> str:
+    return f"{counted(address - region.start, 'byte')} into {_named(region)}"
+
+
+def _named(region: Region) -> str:
+    return f"{region.label} ({counted(region.nbytes, 'byte')} at {region.start:#x})"
