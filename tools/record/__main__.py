@@ -1,0 +1,33 @@
+from __future__ import annotations
+
+import argparse
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+
+import rawcuda
+from tools.record import FOLDER, cases, instructions, values
+
+FORMAT = 1
+
+parser = argparse.ArgumentParser(prog="python -m tools.record", description="Needs a GPU of sm_90 or later.")
+parser.add_argument("folder", nargs="?", type=Path, default=FOLDER)
+folder = parser.parse_args().folder
+
+with rawcuda.Context(driver="cuda") as ctx:
+    origin = {"format": FORMAT, "device": ctx.device.name, "cuda": rawcuda.raw.load("cuda").version}
+    results = {"origin": np.array(json.dumps(origin))}
+    for name in cases.FAMILIES:
+        family = cases.family(name)
+        for case, found in zip(family, instructions.run(ctx, family), strict=True):
+            results[f"{case.text} -> {case.result}"] = found.astype(f"<u{values.width(case.result) // 8}")
+np.savez_compressed(folder / "instructions.npz", allow_pickle=False, **results)
+
+command = [sys.executable, "-m", "tools.record.statuses"]
+answers = json.loads(subprocess.check_output(command, env=os.environ | {"RAWCUDA_DRIVER": "cuda"}))
+(folder / "statuses.json").write_text(json.dumps({**origin, "answers": answers}, indent=1) + "\n")
+print(f"recorded {len(results) - 1} instruction cases and {len(answers)} statuses in {folder}")
