@@ -17,14 +17,22 @@ settings.register_profile(
 settings.load_profile("quick")
 
 
-@pytest.fixture(scope="session")
-def cu():
-    """The driver under test. Its primary context stays up, since making one takes a third of a second."""
-    try:
-        rawcuda.shared_context()
-    except rawcuda.Error as error:
-        pytest.skip(f"needs a GPU: {error}")
+@pytest.fixture(params=["cuda", "cpu"])
+def cu(request, monkeypatch):
+    """The driver under test, which is also the default here and in child processes.
+
+    Its primary context stays up, since a GPU takes a third of a second to make one.
+    """
+    monkeypatch.setenv("RAWCUDA_DRIVER", request.param)
+    if request.param == "cuda" and not support.has_gpu():
+        pytest.skip("needs a GPU")
+    rawcuda.shared_context()
     return rawcuda.raw.load()
+
+
+@pytest.fixture
+def on_gpu(cu):
+    return cu is not rawcuda.raw.load("cpu")
 
 
 @pytest.fixture

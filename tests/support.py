@@ -8,6 +8,7 @@ import sys
 import textwrap
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from functools import cache
 from importlib import metadata
 from pathlib import Path
 
@@ -19,6 +20,15 @@ from rawcuda import raw
 ROOT = Path(__file__).parents[1]
 KERNELS = ROOT / "tests" / "kernels"
 HEADER = ".version 8.0\n.target sm_50\n.address_size 64\n"
+
+
+only_gpu = pytest.mark.parametrize("cu", ["cuda"], indirect=True)
+only_cpu = pytest.mark.parametrize("cu", ["cpu"], indirect=True)
+
+
+@cache
+def has_gpu():
+    return raw.load("auto") is not raw.load("cpu")
 
 
 def needs_program(name):

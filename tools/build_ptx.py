@@ -23,7 +23,8 @@ def sources() -> list[Path]:
 def compile_file(source: Path) -> str:
     text = source.read_text()
     options = " ".join(re.findall(r"^// nvrtc: (.*)", text, re.MULTILINE)).split()
-    return compile_text(text, source.name, options)
+    # With -lineinfo, NVRTC puts the working directory in front of the name.
+    return compile_text(text, source.name, options).replace(str(Path.cwd() / source.name), source.name)
 
 
 def compile_text(text: str, name: str, options: list[str]) -> str:

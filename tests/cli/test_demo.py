@@ -1,5 +1,6 @@
 import rawcuda
 from rawcuda.cli import demo, main
+from tests.support import python
 
 
 def test_the_demo_agrees_with_numpy(cu, capsys):
@@ -16,7 +17,12 @@ def test_the_demo_can_fail(cu, capsys, monkeypatch):
     assert "20480 of 20480 values differ" in capsys.readouterr().out
 
 
+def test_the_command_chooses_a_driver_and_says_which():
+    done = python("-m", "rawcuda", "demo", RAWCUDA_DRIVER="", CUDA_VISIBLE_DEVICES="")
+    assert (done.returncode, done.stderr) == (0, "rawcuda: using the CPU driver\n")
+
+
 def test_an_error_is_one_line(capsys, monkeypatch):
     monkeypatch.setenv("RAWCUDA_DRIVER", "nonsense")
     assert main(["demo"]) == 1
-    assert capsys.readouterr().err.startswith("rawcuda: RAWCUDA_DRIVER is 'nonsense'")
+    assert capsys.readouterr().err.startswith("rawcuda: driver is 'nonsense'")

@@ -14,7 +14,7 @@ def test_devices_and_their_attributes(ctx):
     assert device == ctx.device == rawcuda.Device(0)
     assert repr(device) == f"<Device 0: {device.name}>"
     assert len(device.uuid) == 36
-    assert device.total_bytes > ctx.free_bytes() > 0
+    assert device.total_bytes >= ctx.free_bytes() > 0
     attributes = dict(device.attributes)
     assert attributes["warp_size"] == 32
     assert device.compute_capability == (

@@ -1,3 +1,4 @@
+import ctypes
 import shutil
 import subprocess
 
@@ -7,7 +8,7 @@ import pytest
 import rawcuda
 from rawcuda.core.image import read_image
 from tests.ptx.test_parser import BANNER
-from tests.support import HEADER, KERNELS, load, needs_program, once, refused
+from tests.support import HEADER, KERNELS, load, needs_program, once, only_gpu, refused
 
 TEXT = (KERNELS / "symbols.ptx").read_text()
 
@@ -95,6 +96,7 @@ def test_what_is_no_image(ctx, tmp_path):
             ctx.load(source)
 
 
+@only_gpu
 def test_jit_options(ctx):
     def load_anew(**options):
         # The driver's cache holds no log, so this is text that it has not seen.
@@ -135,8 +137,6 @@ def test_a_name_of_the_wrong_kind(ctx):
 
 
 def test_parameter_layouts_match_the_drivers(ctx, cu):
-    import ctypes
-
     if not cu.supports("cuFuncGetParamInfo"):
         pytest.skip("needs a driver for CUDA 12.4")
     module, offset, size = load(ctx, "arguments"), ctypes.c_size_t(), ctypes.c_size_t()
@@ -167,6 +167,7 @@ def test_host_code_is_not_a_cubin(tmp_path):
 
 
 @pytest.mark.parametrize("form", [["-cubin"], ["-fatbin"], ["-fatbin", "-Xfatbin=-compress-all"]], ids=str)
+@only_gpu
 def test_binaries_run_with_source_names(ctx, compiled, native, form):
     module = ctx.load(compiled("symbols", *form, native))
     assert counter_after_a_bump(module) == 8
@@ -186,6 +187,7 @@ def test_binaries_run_with_source_names(ctx, compiled, native, form):
             list(module.globals)
 
 
+@only_gpu
 def test_a_cubins_parameters_have_only_sizes(ctx, compiled, native):
     plain, out = ctx.load(compiled("arguments", "-cubin", native)).kernels["plain"], ctx.alloc(6, np.int64)
     assert plain.signature == "plain(8 bytes, 1 byte, 2 bytes, 4 bytes, 8 bytes, 4 bytes, 8 bytes)"
@@ -202,6 +204,7 @@ def test_a_cubins_parameters_have_only_sizes(ctx, compiled, native):
         once(plain, np.zeros(1, np.int64), *typed)
 
 
+@only_gpu
 def test_a_cubin_on_a_driver_that_gives_no_sizes(ctx, spy, compiled, native):
     spy.newest = 12000
     with rawcuda.Context(driver=spy) as old:

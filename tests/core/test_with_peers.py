@@ -1,14 +1,11 @@
 """The primary context, shared with the real PyTorch."""
 
-import pytest
-
-from tests.support import in_child, needs_package
-
-pytestmark = pytest.mark.usefixtures("cu")
+from tests.support import in_child, needs_package, only_gpu
 
 
+@only_gpu
 @needs_package("torch")
-def test_a_kernel_on_a_pytorch_tensor():
+def test_a_kernel_on_a_pytorch_tensor(cu):
     in_child("""
         import torch
         tensor = torch.zeros(1, dtype=torch.int32, device="cuda")

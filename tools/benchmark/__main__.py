@@ -8,9 +8,9 @@ from importlib import metadata
 from pathlib import Path
 
 import rawcuda
-from tools.benchmark import launch, startup
+from tools.benchmark import cpu, launch, startup
 
-BENCHMARKS = {"launch": launch.run, "import": startup.run_import, "parse": startup.run_parse}
+BENCHMARKS = {"launch": launch.run, "import": startup.run_import, "parse": startup.run_parse, "cpu": cpu.run}
 
 
 def machine() -> dict[str, str]:
