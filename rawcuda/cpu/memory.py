@@ -141,7 +141,7 @@ class AddressSpace(RegionTable):
         if address < 1 << 16:
             return f"goes through a null pointer, and {relation}"
         is_near_a_region = any(abs(address - region.start) < region.nbytes + 4096 for region in self.regions)
-        if DEVICE_ADDRESSES.stop <= address < 1 << 48 and not is_near_a_region:
+        if address not in DEVICE_ADDRESSES and address < 1 << 48 and not is_near_a_region:
             return f"looks like a host address, which a device cannot use, and {relation}"
         return relation
 

@@ -191,8 +191,8 @@ def test_clang(ctx, level):
     ctx.load(FOREIGN / f"clang_{level}.ptx").kernels["mixture"].launch(
         x := ctx.upload(X), grid=BLOCKS, block=BLOCK
     )
-    expected = np.gcd(X, 360) + X % 16 * (X // 16) + 10 * (X % 3 + 1) + X // 2
-    assert np.array_equal(x.download(), expected[:, ::-1])
+    expected = X % 16 * (X // 16) + 10 * (X % 3 + 1) + X // 2
+    assert np.array_equal(x.download(), expected[:, ::-1] + np.gcd(X, 360))
 
 
 def run_numba(ctx, name, source, result):

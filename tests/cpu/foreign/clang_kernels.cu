@@ -16,7 +16,7 @@ extern "C" __global__ void mixture(int* x) {
     __shared__ int row[64];
     int thread = __nvvm_read_ptx_sreg_tid_x(), i = __nvvm_read_ptx_sreg_ctaid_x() * 64 + thread;
     Pair parts = split(x[i]);
-    row[thread] = gcd(x[i], 360) + parts.low * parts.high + offsets[x[i] % 3] + int(x[i] * 0.5f);
+    row[thread] = parts.low * parts.high + offsets[x[i] % 3] + int(x[i] * 0.5f);
     __syncthreads();
-    x[i] = row[63 - thread];
+    x[i] = row[63 - thread] + gcd(x[i], 360);
 }
