@@ -4,8 +4,8 @@ Importing this touches no driver.
 """
 
 from rawcuda import drivers, ptx, raw  # noqa: F401 (importing `drivers` registers them)
+from rawcuda.context import Context, shared_context
 from rawcuda.core.buffer import Buffer
-from rawcuda.core.context import Context, shared_context
 from rawcuda.core.device import Device, devices
 from rawcuda.core.event import Event
 from rawcuda.core.kernel import Kernel

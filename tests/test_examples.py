@@ -3,6 +3,10 @@ import pytest
 from tests.support import ROOT, python
 
 LAST_LINES = {
+    "array_of_pointers": "sorted 3000 rows without moving one",
+    "pointer_from_kernel_malloc": "the kernel's memory holds [-1, 1, 4, 9, 16, 25]",
+    "pointers_to_objects": "the follower came back at [2.0, 1.0, 0.0] after 1 step",
+    "struct_of_pointers_in_global": "the first individual's traits sum to 194560.0",
     "pointer_between_calls": "the second found a (48, 64) image there, whose last pixel is now 61420.0",
     "pointer_in_global": "after 100 steps every element is 300.0",
     "resident_matrix": "the product sums to 3.3",

@@ -5,10 +5,10 @@ from __future__ import annotations
 import gc
 import operator
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from ctypes import c_size_t
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Protocol
 
 import numpy as np
 
@@ -21,11 +21,33 @@ from rawcuda.core.values import kind_of, unwrapped
 from rawcuda.errors import AddressError, ArgumentError, OutOfMemoryError, counted
 
 if TYPE_CHECKING:
-    from rawcuda.core.pointers import Pointers
+    from rawcuda.core.buffer import Buffer
+
+
+class Holder(Protocol):
+    """Something on the device that stores pointers to allocations."""
+
+    ticket: object
+
+    def reissue_ticket(self) -> None: ...
+
+
+class Contents(Protocol):
+    """A higher layer's knowledge of what an allocation holds."""
+
+    def whole(self, memory: Allocation) -> Buffer:
+        """The object that stands for all of it."""
+
+    def check_pointers(self, memory: Allocation) -> None:
+        """Raise ClosedError if it still points to a closed target."""
 
 
 class Allocation(Resource):
-    """A range of device memory. A buffer and its views share one."""
+    """A range of device memory. A buffer and its views share one.
+
+    A launch holds its `ticket`: its lease, and the tickets of all that it points to. That is None while
+    any of them is closed.
+    """
 
     noun = "buffer"
 
@@ -44,7 +66,10 @@ class Allocation(Resource):
         self.is_global = bool(global_name)
         rows = layout.rows
         self.nbytes = layout.nbytes // rows.nbytes * rows.pitch if rows else layout.nbytes
-        self.holders: set[weakref.ref[Pointers]] = set()
+        self.holders: set[weakref.ref[Holder]] = set()
+        self.contents: Contents | None = None
+        self.targets: tuple[Allocation, ...] = ()
+        self.ticket: object = None
         state = parent.state
         super().__init__(
             parent,
@@ -55,6 +80,38 @@ class Allocation(Resource):
             nbytes=self.nbytes,
         )
         (state.registry.add_owned if owned else state.registry.add_other)(self)
+        self.reissue_ticket()
+
+    def add_holder(self, holder: Holder) -> None:
+        self.holders.add(weakref.ref(holder, self.holders.discard))
+
+    def point_to(self, targets: Iterable[Allocation]) -> None:
+        """Keep some allocations alive, and none but those."""
+        self.targets = tuple(set(targets))
+        for target in self.targets:
+            target.add_holder(self)
+        self.reissue_ticket()
+
+    def reissue_ticket(self) -> None:
+        # Without a lock, which a close must not wait for. If one slips in, the loop goes round again.
+        while (ticket := ticket_of(self.lease, self.targets)) != self.ticket:
+            self.ticket = ticket
+            for reference in self.holders.copy():
+                # One that has lost its ticket already asks again at its next launch.
+                if (holder := reference()) and holder.ticket:
+                    holder.reissue_ticket()
+
+    def ticket_or_refusal(self) -> object:
+        """For a launch that found no ticket. Kernels may have cleared the pointers in question since."""
+        while (ticket := self.ticket) is None:
+            self.hold()
+            if contents := self.contents:
+                contents.check_pointers(self)
+            living = [target for target in self.targets if not target.fate]
+            for target in living:
+                target.ticket_or_refusal()
+            self.point_to(living)
+        return ticket
 
     def contains(self, address: int) -> bool:
         return self.address <= address < self.address + max(self.nbytes, 1)
@@ -68,9 +125,13 @@ class Allocation(Resource):
     def invalidate(self, fate: str = "") -> None:
         super().invalidate(fate)
         self.state.detached.discard(self)
-        for reference in self.holders.copy():
-            if holder := reference():
-                holder.reissue_ticket()
+        self.contents = None
+        self.point_to(())
+
+
+def ticket_of(lease: object, targets: Iterable[Allocation]) -> object:
+    tickets = (lease, *(target.ticket for target in targets))
+    return None if None in tickets else tickets
 
 
 def allocate(context: Resource, layout: Layout, pitched: bool) -> Allocation:
@@ -130,6 +191,7 @@ def admit(context: Resource, source: Allocation) -> Allocation:
             if status not in (raw.CUDA_SUCCESS, raw.CUDA_ERROR_PEER_ACCESS_ALREADY_ENABLED):
                 raise cu._error("cuCtxEnablePeerAccess", (theirs.handle, 0), status)
         alias = Allocation(context, source.address, source.layout, needs=(source, source.hold()))
+    alias.point_to([source])
     alias.close_with(source)
     return alias
 

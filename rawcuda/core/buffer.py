@@ -10,7 +10,7 @@ from rawcuda.core import transfer
 from rawcuda.core.allocation import Allocation
 from rawcuda.core.collector import collect
 from rawcuda.core.layout import ShapeLike, describe
-from rawcuda.core.lifetime import Lease, Owner
+from rawcuda.core.lifetime import Lease, Owner, Resource
 from rawcuda.core.state import Activation, ContextState
 from rawcuda.core.stream import Stream, queue_for
 from rawcuda.core.transfer import Region
@@ -27,6 +27,18 @@ class _Kind(NamedTuple):
     dtype: np.dtype[Any]
     is_whole: bool
     alignment: int
+    leads_to: object
+
+
+class Compound:
+    """A host value whose bytes hold device pointers. Kernels take it by value, and globals take it whole."""
+
+    def _nbytes(self) -> int:
+        raise NotImplementedError
+
+    def _pack(self, context: Resource, *, may_upload: bool) -> tuple[bytes, dict[int, Buffer]]:
+        """Its bytes, and the buffers that they point into, by the pointer's offset."""
+        raise NotImplementedError
 
 
 class Buffer(Owner[Allocation]):
@@ -43,7 +55,9 @@ class Buffer(Owner[Allocation]):
         self._is_view = part is not None
         self._own_fate = ""
         # One token for each kind in each context, so that a launch checks them all in one set lookup.
-        kind = _Kind(self.dtype, self._layout.is_whole, min(self._address & -self._address, 256))
+        kind = _Kind(
+            self.dtype, self._layout.is_whole, min(self._address & -self._address, 256), self._leads_to()
+        )
         self._kind: object = memory.state.buffer_kinds.setdefault(kind, object())
 
     @property
@@ -168,6 +182,10 @@ class Buffer(Owner[Allocation]):
     def _fate(self) -> str:
         return self._own_fate or self._resource.fate
 
+    def _leads_to(self) -> tuple[int, np.dtype[Any]] | None:
+        """For a table of pointers, if known: how many pointers deep its numbers lie, and their dtype."""
+        return None
+
     def _part(self, region: Region) -> Buffer:
         self._hold()
         return Buffer(self._resource, region)
@@ -211,4 +229,6 @@ class Buffer(Owner[Allocation]):
 
 def buffer_over(memory: Allocation) -> Buffer:
     """All of an allocation. A global's memory goes only with its module, so that is given as a view."""
+    if contents := memory.contents:
+        return contents.whole(memory)
     return Buffer(memory, Region(memory.address, memory.layout) if memory.is_global else None)

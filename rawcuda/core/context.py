@@ -33,17 +33,13 @@ class _Claim(Resource):
     noun = "context"
 
 
-class Context(Owner[Resource]):
-    """A hold on a device's primary context, the one that PyTorch and CuPy use.
-
-    It is never left current: every call activates it as needed, from any thread. Closing it closes all
-    that was made through it, detached memory aside.
-    """
+class BaseContext(Owner[Resource]):
+    """The part of `rawcuda.Context` that makes the core objects."""
 
     __slots__ = ()
 
     def __init__(self, device: int | Device = 0, *, driver: str | raw.Driver | None = None) -> None:
-        device = _as_device(device, driver)
+        device = as_device(device, driver)
         cu = device._cu
         cu.cuDevicePrimaryCtxRetain(handle := raw.CUcontext(), device.handle)
         self._claim(device, handle, partial(cu.cuDevicePrimaryCtxRelease, device.handle))
@@ -53,7 +49,7 @@ class Context(Owner[Resource]):
         cls, device: int | Device = 0, *, flags: int = 0, driver: str | raw.Driver | None = None
     ) -> Self:
         """A private context. `flags` are the driver's `CU_CTX_*`."""
-        device = _as_device(device, driver)
+        device = as_device(device, driver)
         cu = device._cu
         collect()
         cu.cuCtxCreate_v3020(handle := raw.CUcontext(), flags, device.handle)
@@ -190,25 +186,7 @@ class Context(Owner[Resource]):
         return f"{self._resource.state.id} on device {self.device.ordinal}"
 
 
-class _SharedContext(Context):
-    __slots__ = ()
-
-    def _invalidate(self) -> None:
-        """Other code counts on it, so closing does nothing."""
-
-
-_shared: dict[Device, Context] = {}
-
-
-def shared_context(device: int | Device = 0, *, driver: str | raw.Driver | None = None) -> Context:
-    """The same primary `Context` on every call, alive until the process ends. Closing it does nothing."""
-    device = _as_device(device, driver)
-    if (known := _shared.get(device)) and not known._resource.state.is_alive():
-        _shared.pop(device, None)
-    return _shared.get(device) or _shared.setdefault(device, _SharedContext(device))
-
-
-def _as_device(device: int | Device, driver: str | raw.Driver | None) -> Device:
+def as_device(device: int | Device, driver: str | raw.Driver | None) -> Device:
     if not isinstance(device, Device):
         return Device(device, driver=driver)
     if driver is not None and raw.load(driver) is not device._cu:

@@ -11,13 +11,13 @@ import numpy as np
 
 from rawcuda import raw
 from rawcuda.core import geometry
-from rawcuda.core.buffer import Buffer
+from rawcuda.core.buffer import Buffer, Compound
 from rawcuda.core.lifetime import Resource
-from rawcuda.core.parameters import Parameter
+from rawcuda.core.parameters import Opaque, Parameter
 from rawcuda.core.program import Program
 from rawcuda.core.stream import queue_for
 from rawcuda.core.unrolled import launch_code
-from rawcuda.core.values import MisfitError
+from rawcuda.core.values import MisfitError, kind_of
 from rawcuda.errors import ArgumentError, ClosedError, counted
 
 _MISSING = object()
@@ -30,6 +30,12 @@ _WRONG_CONTEXT = (
     raw.CUDA_ERROR_CONTEXT_IS_DESTROYED,
 )
 _SHORT_OF_RESOURCES = (raw.CUDA_ERROR_OUT_OF_MEMORY, raw.CUDA_ERROR_LAUNCH_OUT_OF_RESOURCES)
+
+
+class _Holding(bytes):
+    """A struct's bytes, which keep what they point to alive for as long as the launch has them."""
+
+    tickets: list[object]
 
 
 class Factories(NamedTuple):
@@ -115,23 +121,39 @@ class Launcher:
         return memory, (ready_config, ctypes.c_void_p.from_param(self._function), ctypes.byref(table), None)
 
     def _admit(self, index: int, buffer: Buffer) -> tuple[object, object]:
-        """Check a buffer of a kind that this parameter has not had before, and give its lease and kind."""
+        """Check a buffer of a kind that this parameter has not had before, and give its ticket and kind."""
         kind = buffer._kind
         try:
             self._parameters[index].check_buffer(buffer, self._program.state)
-            lease = buffer._hold()
+            ticket = buffer._resource.ticket_or_refusal()
         except (MisfitError, ClosedError) as error:
             raise self._refusal(index, error) from None
         self._fitting[index].add(kind)
-        return lease, kind
+        return ticket, kind
 
     def _convert(self, index: int, value: object) -> Any:
         try:
             if isinstance(value, Buffer):
                 raise MisfitError(f"is no pointer, but got {value._label}")
-            return self._parameters[index].convert(value)
-        except MisfitError as error:
+            parameter = self._parameters[index]
+            if isinstance(value, Compound) and isinstance(parameter, Opaque):
+                return self._pack(parameter, value)
+            return parameter.convert(value)
+        except (MisfitError, ClosedError) as error:
             raise self._refusal(index, error) from None
+
+    def _pack(self, parameter: Opaque, value: Compound) -> bytes:
+        if value._nbytes() != parameter.nbytes:
+            raise MisfitError(
+                f"takes {counted(parameter.nbytes, 'byte')}, got {kind_of(value)} of {value._nbytes():,}"
+            )
+        try:
+            data, targets = value._pack(self._program.parent, may_upload=False)
+        except ArgumentError as error:
+            raise MisfitError(f"cannot be passed: {error}") from None
+        packed = _Holding(data)
+        packed.tickets = [target._resource.ticket_or_refusal() for target in targets.values()]
+        return packed
 
     def _convert_all(self, *arguments: object) -> list[Any]:
         return [self._convert(index, value) for index, value in enumerate(arguments)]

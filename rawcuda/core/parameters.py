@@ -92,11 +92,17 @@ class Pointer(Parameter):
         buffer._check_context(state)
         cxx, dtype = self._cxx, buffer.dtype
         if cxx and cxx.stars > 1 and dtype != _ADDRESS:
-            raise MisfitError(f"takes a table of addresses (uint64), got {buffer._label} of flat data")
+            raise MisfitError(
+                f"takes a table of addresses (uint64), got {buffer._label} of flat data; see upload_tree"
+            )
         # A `char*` is how C says "bytes".
-        if cxx and cxx.stars == 1 and cxx.scalar is not None and cxx.base != "char" and dtype != cxx.scalar:
+        if cxx and cxx.scalar is not None and cxx.base != "char":
+            if (found := buffer._leads_to()) and found != (cxx.stars, cxx.scalar):
+                raise MisfitError(
+                    f"takes {cxx.scalar}{'*' * cxx.stars}, got a tree of {found[1]}{'*' * found[0]}"
+                )
             is_whole_vector = cxx.lanes and dtype.itemsize == cxx.base_bytes and _made_of(dtype, cxx.scalar)
-            if not is_whole_vector:
+            if cxx.stars == 1 and dtype != cxx.scalar and not is_whole_vector:
                 raise MisfitError(
                     f"takes {cxx.scalar} data, got {buffer._label}; "
                     f"if its bytes are meant, pass buffer.view(np.{cxx.scalar})"

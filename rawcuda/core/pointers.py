@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import threading
 import weakref
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING
 
 import numpy as np
 
 from rawcuda.core import transfer
-from rawcuda.core.allocation import Allocation
+from rawcuda.core.allocation import Allocation, ticket_of
 from rawcuda.core.buffer import Buffer
 from rawcuda.core.layout import Layout
 from rawcuda.core.transfer import Region
@@ -28,7 +28,7 @@ _LARGEST_SEARCHED = 1 << 20
 class Pointers:
     """Which 8-byte slot of the globals points into which buffer, as of the last look.
 
-    A launch holds the `ticket`: the leases of the module and of every target. It is None while any of
+    A launch holds the `ticket`: the module's lease and every target's ticket. It is None while any of
     them is closed.
     """
 
@@ -41,18 +41,17 @@ class Pointers:
         self._owner = weakref.ref(program)  # no cycle, so that dropping a module frees it at once
         self.reissue_ticket()
 
-    def write(self, address: int, data: bytes, target: Buffer | None = None) -> None:
-        """Write to a global. If the bytes are a pointer into a buffer, that buffer is `target`."""
+    def write(self, address: int, data: bytes, targets: Mapping[int, Buffer]) -> None:
+        """Write to a global. `targets` has the buffers that the bytes point into, by the pointer's offset."""
         program = self._program
         content = np.frombuffer(data, np.uint8)
-        with program.use(*([target._resource] if target else [])), self._lock:
+        with program.use(*(target._resource for target in targets.values())), self._lock:
             transfer.write(program.state, Region(address, Layout.packed(len(data), np.uint8)), content)
             written = range(address - 7, address + len(data))
             displaced = [self._targets.pop(slot) for slot in list(self._targets) if slot in written]
-            if target:
-                self._targets[address] = target
-                holders = target._resource.holders
-                holders.add(weakref.ref(self, holders.discard))
+            for offset, target in targets.items():
+                self._targets[address + offset] = target
+                target._resource.add_holder(self)
             try:
                 held = {buffer._resource for buffer in self._targets.values()}
                 self._search([buffer for buffer in displaced if buffer._resource not in held], written)
@@ -72,10 +71,11 @@ class Pointers:
         """For a launch that found no ticket. Kernels may have cleared the pointers in question since."""
         program = self._program
         with program.use(), self._lock:
-            self._search([buffer for buffer in self._targets.values() if buffer._resource.fate])
+            self._search([buffer for buffer in self._targets.values() if buffer._resource.ticket is None])
             for slot, buffer in self._targets.items():
                 if buffer._resource.fate:
                     raise self.dangling(slot, buffer)
+                buffer._resource.ticket_or_refusal()
             self.reissue_ticket()
             ticket = self.ticket
         return ticket or self.ticket_or_refusal()
@@ -89,9 +89,8 @@ class Pointers:
         )
 
     def reissue_ticket(self) -> None:
-        # Without the lock, which a close must not wait for. If one slips in, the loop goes round again.
-        while (leases := self._leases()) != self.ticket:
-            self.ticket = leases
+        while (ticket := self._current_ticket()) != self.ticket:
+            self.ticket = ticket
 
     def let_all_go(self) -> None:
         self._targets = {}
@@ -103,13 +102,11 @@ class Pointers:
         assert program, "callers hold the program"
         return program
 
-    def _leases(self) -> tuple[object, ...] | None:
+    def _current_ticket(self) -> object:
         program = self._owner()
-        leases = (
-            program and program.lease,
-            *(buffer._resource.lease for buffer in self._targets.copy().values()),
+        return ticket_of(
+            program and program.lease, [buffer._resource for buffer in self._targets.copy().values()]
         )
-        return None if None in leases else leases
 
     def _search(self, doubtful: list[Buffer], just_written: range = range(0)) -> None:
         """Find where some targets are pointed to now, since kernels move pointers about."""

@@ -28,6 +28,7 @@ class Placed(NamedTuple):
 
 class Program(Resource):
     noun = "module"
+    parent: Resource
 
     def __init__(self, context: Resource, source: object, options: JitOptions) -> None:
         state = context.state

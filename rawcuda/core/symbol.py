@@ -8,7 +8,7 @@ import numpy as np
 
 from rawcuda.core import transfer
 from rawcuda.core.allocation import Allocation, exact_address, find
-from rawcuda.core.buffer import Buffer, buffer_over
+from rawcuda.core.buffer import Buffer, Compound, buffer_over
 from rawcuda.core.collector import collect
 from rawcuda.core.layout import Layout, ShapeLike
 from rawcuda.core.lifetime import ProcessBound
@@ -87,9 +87,17 @@ class Global(ProcessBound):
 
     def write(self, value: object, *, offset: int | None = None) -> None:
         """Set the whole global or, with `offset`, a part of it."""
-        with blame(self._label):
-            data = self._bytes_of(value)
-        self._program.pointers.write(self._locate(offset, len(data), kind_of(value)), data)
+        targets: dict[int, Buffer] = {}
+        if isinstance(value, Compound):
+            address = self._locate(offset, value._nbytes(), kind_of(value))
+            data, targets = value._pack(self._program.parent, may_upload=True)
+            if targets:
+                self._pointer_slot(address - self._place.address + min(targets))
+        else:
+            with blame(self._label):
+                data = self._bytes_of(value)
+            address = self._locate(offset, len(data), kind_of(value))
+        self._program.pointers.write(address, data, targets)
         collect(self._program.state)
 
     def point_to(self, target: Buffer | int | None, *, offset: int | None = None) -> None:
@@ -109,7 +117,7 @@ class Global(ProcessBound):
                 target = buffer_over(memory) if memory else None
             else:
                 raise MisfitError(f"can point to a Buffer, an address or None, {pointer_advice(target)}")
-        self._program.pointers.write(slot, address.to_bytes(8, "little"), target)
+        self._program.pointers.write(slot, address.to_bytes(8, "little"), {0: target} if target else {})
         collect(state)
 
     def target(self, *, offset: int | None = None) -> Buffer | None:
@@ -192,6 +200,8 @@ def pointer_advice(value: object) -> str:
         advice = "; pass its .address for the variable itself, or its .target() for what it points to"
     elif isinstance(value, float):
         advice = "; ctx.lookup(number) gives the buffer at an address kept in a double"
-    elif isinstance(value, np.ndarray | list | bytes):
+    elif isinstance(value, list | Compound):
+        advice = "; ctx.upload_tree() puts a structure on the device, and ctx.upload() an array"
+    elif isinstance(value, np.ndarray | bytes):
         advice = "; ctx.upload() puts it on the device"
     return f"got {kind_of(value)}{advice}"

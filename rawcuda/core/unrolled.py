@@ -71,8 +71,8 @@ if (held_queue := queue.lease) is None:
 """
 _BUFFER_CHECK = """\
 global usual{i}
-if type(a{i}) is Buffer:
-    held{i} = a{i}._resource.lease
+if type(a{i}) is Buffer or (type(a{i}) is not int and isinstance(a{i}, Buffer)):
+    held{i} = a{i}._resource.ticket
     if held{i} is None or (a{i}._kind is not usual{i} and a{i}._kind not in fitting{i}):
         held{i}, usual{i} = admit({i}, a{i})
     a{i} = a{i}._address{as_bytes}

@@ -96,6 +96,8 @@ def typed_array(value: object) -> Array:
             array = np.asarray(memoryview(value))  # type: ignore[arg-type]
         except (TypeError, ValueError):
             raise MisfitError(f"takes a NumPy, ctypes or bytes value, got {kind_of(value)}") from None
+    if array.dtype.hasobject or not array.itemsize:
+        raise MisfitError(f"cannot take dtype {array.dtype}, which has no bytes of its own")
     return array.astype(device_dtype(array.dtype), copy=False)
 
 

@@ -170,7 +170,7 @@ def test_other_things_that_upload(ctx, value, dtype, expected):
         (([1e39], np.float32), "upload takes float32, which 1e+39 overflows"),
         (([[1], [2, 3]], np.int32), "upload takes rows of one length, got ragged ones"),
         (([(1, 2, 3)], "i2,f4"), "takes records as tuples of (f0, f1), got (1, 2, 3)"),
-        ((np.array([None]),), "dtype object has no bytes of its own"),
+        ((np.array([None]),), "upload cannot take dtype object, which has no bytes of its own"),
         ((np.ma.array([1], mask=[True]),), "would lose a masked array's mask"),
         (("text",), "upload takes a NumPy, ctypes or bytes value, got a str"),
     ],

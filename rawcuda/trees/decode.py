@@ -1,0 +1,113 @@
+"""Rebuilds host objects from a copy of a tree's block, following the pointers as they are now."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from rawcuda.errors import Error
+from rawcuda.trees import paths
+from rawcuda.trees.atlas import Atlas, Group, Integers, Node, cells, target_of
+from rawcuda.trees.kinds import Field, Kind, Numbers, PointerTo, StructLayout
+
+
+@dataclass
+class Broken:
+    """Stands where a pointer leads nowhere valid. It is an error only if the root leads to it."""
+
+    error_type: type[Error]
+    problem: str
+
+    def error(self, path: str) -> Error:
+        return self.error_type(f"{path} {self.problem}")
+
+
+class Decoding:
+    """Every node is made first, group by group, and then linked. So cycles and depth cost nothing."""
+
+    def __init__(
+        self, atlas: Atlas, base: int, block: Any, stray: Callable[[int, Kind | None], object]
+    ) -> None:
+        """`stray` gives the value of a pointer that leads to no node."""
+        self._atlas, self._base, self._block, self._stray = atlas, base, block, stray
+        self._objects = {
+            group: np.fromiter(self._make(group), object, len(group.offsets)) for group in atlas.groups
+        }
+        self._has_broken = False
+        for group in atlas.groups:
+            if group.form == "record" and isinstance(group.element, StructLayout):
+                names = group.element._cls._names
+                columns = [self._column(group, field) for field in group.element._fields]
+                for record, *values in zip(self._objects[group], *columns, strict=True):
+                    vars(record).update(zip(names, values, strict=True))
+            elif group.form != "leaf":
+                items = iter(self._values(group, "", group.element, group.element_offsets()))
+                for sequence, length in zip(self._objects[group], group.lengths.tolist(), strict=True):
+                    sequence.extend(itertools.islice(items, length))
+
+    def value_of(self, node: Node) -> Any:
+        value = self._objects[node.group][node.member]
+        return value.reshape(-1)[node.skipped :] if node.skipped else value
+
+    def first_broken(self, root: object, error_type: type[Error] = Error) -> Error | None:
+        def is_wanted(value: object) -> bool:
+            return isinstance(value, Broken) and issubclass(value.error_type, error_type)
+
+        found: Any = self._has_broken and paths.find(root, is_wanted)
+        return found[0].error(found[1]) if found else None
+
+    def _make(self, group: Group) -> list[Any]:
+        element = group.element
+        if isinstance(element, Numbers):
+            first = int(group.offsets[0])
+            numbers = self._block[first : group.offsets[-1] + group.lengths[-1] * group.step].view(
+                element.dtype
+            )
+            starts = (group.offsets - first) // group.step
+            leaves = [
+                numbers[start:end]
+                for start, end in zip(starts.tolist(), (starts + group.lengths).tolist(), strict=True)
+            ]
+            for member, shape in group.shapes.items():
+                leaves[member] = leaves[member].reshape(shape)
+            return leaves
+        cls = element._cls if group.form == "record" and isinstance(element, StructLayout) else list
+        return [cls.__new__(cls) for _ in range(len(group.offsets))]
+
+    def _column(self, group: Group, field: Field) -> list[Any]:
+        if isinstance(kind := field.kind, Numbers):
+            values = cells(self._block, field.nbytes)[group.offsets + field.offset].view(kind.dtype)
+            return list(values.reshape(-1, *kind.shape)) if kind.shape else values.tolist()
+        offsets = (group.offsets[:, None] + np.array(field.places)).ravel()
+        items = self._values(group, field.name, kind, offsets)
+        return (
+            [items[first : first + field.length] for first in range(0, len(items), field.length)]
+            if field.length
+            else items
+        )
+
+    def _values(self, group: Group, name: str, kind: Kind, offsets: Integers) -> list[Any]:
+        """Of the pointers, or the embedded structs, at some offsets."""
+        if not isinstance(kind, PointerTo):
+            return self._follow(offsets.astype(np.uint64) + self._base, kind, False)
+        addresses = cells(self._block, 8)[offsets].view(np.uint64)
+        return self._follow(addresses, target_of(kind), name in group.lead_to_rows)
+
+    def _follow(self, addresses: Any, target: Kind | None, wants_row: bool) -> list[Any]:
+        values = np.full(len(addresses), None, object)
+        offsets, open_places = (addresses - self._base).view(np.int64), np.flatnonzero(addresses)
+        for group in self._atlas.candidates(target, wants_row):
+            members, distances = group.places(offsets[open_places])
+            values[open_places[distances == 0]] = self._objects[group][members[distances == 0]]
+            open_places = open_places[distances != 0]
+        found: list[Any] = values.tolist()
+        for place in open_places.tolist():
+            offset = int(offsets[place])
+            node = self._atlas.node_at(offset, target) if 0 <= offset <= self._atlas.nbytes else None
+            found[place] = self.value_of(node) if node else self._stray(int(addresses[place]), target)
+            self._has_broken |= isinstance(found[place], Broken)
+        return found

@@ -1,0 +1,152 @@
+"""Lays a surveyed structure out in one block of host memory."""
+
+from __future__ import annotations
+
+import itertools
+import math
+import struct
+from operator import attrgetter
+from typing import Any
+
+import numpy as np
+
+from rawcuda.core.values import FLOAT_CODES, MisfitError, array_of
+from rawcuda.trees.atlas import Atlas, Integers, Node, cells
+from rawcuda.trees.kinds import Field, Numbers, PointerTo, StructLayout
+from rawcuda.trees.survey import NULL, Gathering, Survey, field_value
+
+_INTEGER_CODES = {1: "b", 2: "h", 4: "i", 8: "q"}
+
+
+class Encoding:
+    """The block, complete but for its pointers, which wait for `relocated` to give it an address."""
+
+    def __init__(self, survey: Survey) -> None:
+        self.survey = survey
+        gatherings = list(survey.gatherings.values())
+        self._offsets = np.zeros(len(survey.owners), np.int64)
+        nbytes = 0
+        for gathering in gatherings:
+            nbytes = self._place(gathering, nbytes)
+        self._place_embedded()
+        self._block = np.zeros(max(nbytes, 8), np.uint8)
+
+        slots, targets = [np.zeros(0, np.int64)], [np.zeros(0, np.int64)]
+        for gathering in gatherings:
+            group = gathering.group
+            group.offsets = self._offsets[gathering.numbers] if group.form == "record" else group.offsets
+            if isinstance(group.element, Numbers):
+                self._write_leaves(gathering, group.element)
+            elif group.form == "table":
+                slots.append(group.element_offsets())
+                targets.append(np.array(gathering.targets[""], np.int64))
+            elif group.form == "record" and isinstance(group.element, StructLayout):
+                for field in group.element._fields:
+                    if isinstance(field.kind, Numbers):
+                        cells(self._block, field.nbytes)[group.offsets + field.offset] = self._column(
+                            gathering, field, field.kind
+                        )
+                    elif isinstance(field.kind, PointerTo):
+                        slots.append((group.offsets[:, None] + np.array(field.places)).ravel())
+                        targets.append(np.array(gathering.targets[field.name], np.int64))
+                group.offsets = np.sort(group.offsets)
+        self.slots: Integers = np.concatenate(slots)
+        self.targets: Integers = np.concatenate(targets)
+
+        root_group = survey.owners[0].group
+        root = Node(root_group, int(root_group.places(self._offsets[0])[0]))
+        self.atlas = Atlas(
+            [gathering.group for gathering in gatherings], root, len(self._block), self._leads_to()
+        )
+
+    def relocated(self, base: int) -> Any:
+        # A target's number counts up through the nodes, and down from the end through null and the buffers.
+        outside = [*(buffer._address for buffer in reversed(self.survey.buffers)), 0]
+        addresses = np.concatenate([(self._offsets + base).astype(np.uint64), np.array(outside, np.uint64)])
+        self._block[: len(self._block) // 8 * 8].view(np.uint64)[self.slots // 8] = addresses[self.targets]
+        return self._block
+
+    def _place(self, gathering: Gathering, start: int) -> int:
+        """Give a group's nodes their offsets, one after another, and say where they end."""
+        group, values = gathering.group, gathering.values
+        start += -start % group.element.alignment
+        if group.form == "record":
+            group.lengths = np.ones(len(values), np.int64)
+            alone = [number for number in gathering.numbers if number not in self.survey.homes]
+            self._offsets[alone] = start + np.arange(len(alone)) * group.step
+            return start + len(alone) * group.step
+        group.lengths = np.fromiter(
+            map(attrgetter("size") if group.form == "leaf" else len, values), np.int64, len(values)
+        )
+        # An empty node has room for one element, so that its address is its own.
+        sizes = np.maximum(group.lengths * group.step, group.element.nbytes)
+        self._offsets[gathering.numbers] = group.offsets = start + np.cumsum(sizes) - sizes
+        return start + int(sizes.sum())
+
+    def _place_embedded(self) -> None:
+        if homes := self.survey.homes:
+            inner, (outer, distances) = np.array([*homes]), np.array([*homes.values()]).T
+            # Each pass settles one more level of embedding.
+            while not np.array_equal(self._offsets[inner], settled := self._offsets[outer] + distances):
+                self._offsets[inner] = settled
+
+    def _write_leaves(self, gathering: Gathering, element: Numbers) -> None:
+        group, arrays = gathering.group, gathering.values
+        if set(map(attrgetter("ndim"), arrays)) != {1}:
+            group.shapes = {member: array.shape for member, array in enumerate(arrays) if array.ndim != 1}
+            arrays = [array.reshape(-1) for array in arrays]
+        filler = np.zeros(math.prod(element.shape), element.dtype)
+        for member in np.flatnonzero(group.lengths == 0).tolist():
+            arrays[member] = filler
+        end = group.offsets[-1] + arrays[-1].nbytes
+        np.concatenate(arrays, out=self._block[group.offsets[0] : end].view(element.dtype))
+
+    def _column(self, gathering: Gathering, field: Field, kind: Numbers) -> Any:
+        """One field of every record."""
+        data = _packed_at_once(gathering.values, field.name, kind)
+        if data is None:
+            data = b"".join(self._field_bytes(record, field, kind) for record in gathering.values)
+        return np.frombuffer(data, f"V{field.nbytes}")
+
+    def _field_bytes(self, record: Any, field: Field, kind: Numbers) -> bytes:
+        try:
+            array = array_of(field_value(record, field), kind.dtype)
+            if array.shape != kind.shape:
+                raise MisfitError(f"takes shape {kind.shape}, got {array.shape}")
+        except MisfitError as error:
+            self.survey.refuse(record, f".{field.name}", error)
+        return array.tobytes()
+
+    def _leads_to(self) -> tuple[int, np.dtype[Any]] | None:
+        """Only for the plain case of a root table whose pointers all lead to leaves of one dtype."""
+        match list(self.survey.gatherings.values()):
+            case [tables, leaves] if tables.group.form == "table" and isinstance(
+                leaves.group.element, Numbers
+            ):
+                if len(tables.values) == 1 and self.targets.min() >= NULL and 0 not in self.targets:
+                    return 2, leaves.group.element.dtype
+        return None
+
+
+def _packed_at_once(records: list[Any], name: str, kind: Numbers) -> bytes | None:
+    """None if any value needs a closer look."""
+    dtype = kind.dtype
+    values: list[Any] = [getattr(record, name, None) for record in records]
+    types = set(map(type, values))
+    if types == {np.ndarray}:
+        fits = set(map(attrgetter("dtype", "shape"), values)) == {(dtype, kind.shape)}
+        return np.array(values, dtype).tobytes() if fits else None
+    if len(kind.shape) == 1 and types <= {tuple, list} and set(map(len, values)) == {*kind.shape}:
+        values = list(itertools.chain.from_iterable(values))
+        types = set(map(type, values))
+    elif kind.shape:
+        return None
+    if dtype.kind == "b":
+        return np.array(values).tobytes() if types <= {bool, np.bool_} else None
+    if dtype.kind == "c" or not types <= {int, float, np.int64, np.float64, dtype.type}:
+        return None
+    code = FLOAT_CODES[dtype.itemsize] if dtype.kind == "f" else _INTEGER_CODES[dtype.itemsize]
+    try:
+        return struct.pack(f"<{len(values)}{code.upper() if dtype.kind == 'u' else code}", *values)
+    except (OverflowError, struct.error):
+        return None

@@ -1,0 +1,55 @@
+"""Ragged rows without pointers: one buffer of values, and one of where each row starts."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterable
+from operator import attrgetter
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from rawcuda.core.buffer import Buffer
+from rawcuda.core.context import BaseContext
+from rawcuda.core.values import Array, blame, kind_of, typed_array
+from rawcuda.errors import ArgumentError
+
+
+class Flat(NamedTuple):
+    """Row `i` is `values[offsets[i] : offsets[i + 1]]`. The offsets are int64, and count elements."""
+
+    values: Buffer
+    offsets: Buffer
+
+    def download(self) -> list[Array]:
+        values = self.values.download()
+        return [values[start:end] for start, end in itertools.pairwise(self.offsets.download().tolist())]
+
+    def close(self) -> None:
+        self.values.close()
+        self.offsets.close()
+
+
+def upload_flat(ctx: BaseContext, rows: Iterable[Any]) -> Flat:
+    arrays = list(rows) if np.iterable(rows) else []
+    if not arrays:
+        raise ArgumentError(
+            f"upload_flat takes one row or more, to have a dtype; got {kind_of(rows)} with none"
+        )
+    if set(map(type, arrays)) != {np.ndarray} or len(set(map(attrgetter("dtype", "ndim"), arrays))) > 1:
+        arrays = [_row(index, row) for index, row in enumerate(arrays)]
+        if odd := next((index for index, row in enumerate(arrays) if row.dtype != arrays[0].dtype), None):
+            raise ArgumentError(f"rows[{odd}] is {arrays[odd].dtype}, but rows[0] is {arrays[0].dtype}")
+    _row(0, arrays[0])
+    offsets = np.cumsum(np.fromiter(itertools.chain([0], map(len, arrays)), np.int64))
+    values = ctx.upload(np.concatenate(arrays))
+    with values._closed_on_error():
+        return Flat(values, ctx.upload(offsets))
+
+
+def _row(index: int, value: object) -> Array:
+    with blame(f"rows[{index}]"):
+        row = typed_array(value)
+    if row.ndim != 1:
+        raise ArgumentError(f"rows[{index}] has shape {row.shape}, but a row has one axis")
+    return row

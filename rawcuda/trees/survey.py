@@ -1,0 +1,210 @@
+"""Walks a host structure, checks its shape, and numbers its nodes. It uses no recursion."""
+
+from __future__ import annotations
+
+from collections import defaultdict, deque
+from collections.abc import Sequence
+from functools import lru_cache
+from operator import attrgetter
+from typing import Any, NoReturn
+
+import numpy as np
+
+from rawcuda.core.buffer import Buffer
+from rawcuda.core.state import ContextState
+from rawcuda.core.values import MisfitError, array_of, kind_of, typed_array
+from rawcuda.errors import ArgumentError, ClosedError
+from rawcuda.trees.atlas import Group
+from rawcuda.trees.declare import Struct
+from rawcuda.trees.kinds import Field, Kind, Numbers, PointerTo, StructLayout
+from rawcuda.trees.paths import path_to
+
+NULL = -1  # a pointer's number is its node's, or this, or less for one of `Survey.buffers`
+_WORTH_A_BULK_CHECK = 16
+
+
+class Gathering:
+    """A group's nodes as they are found."""
+
+    def __init__(self, group: Group) -> None:
+        self.group = group
+        self.values: list[Any] = []
+        self.numbers: list[int] = []
+        # Where the pointers lead: a table's under "", and a record's under each field's name.
+        self.targets: dict[str, list[int]] = defaultdict(list)
+
+
+class Survey:
+    def __init__(self, root: object, state: ContextState) -> None:
+        self.root = root
+        self.gatherings: dict[tuple[str, Kind], Gathering] = {}
+        self.buffers: list[Buffer] = []
+        self.owners: list[Gathering] = []  # by node number
+        self.homes: dict[int, tuple[int, int]] = {}  # a record inside another node: that node, and how far in
+        self._state = state
+        self._numbers: dict[int, int] = {}  # by the object's id
+        self._unvisited: deque[tuple[Gathering, Any, int]] = deque()
+
+        try:
+            if root is None or isinstance(root, Buffer):
+                raise MisfitError(f"is a list, an array or a Struct, got {kind_of(root)}")
+            self._point(root, None)
+        except MisfitError as error:
+            raise ArgumentError(f"root {error}") from None
+        while self._unvisited:
+            gathering, value, number = self._unvisited.popleft()
+            element = gathering.group.element
+            if gathering.group.form == "record":
+                assert isinstance(element, StructLayout)
+                for field in element._links:
+                    self._visit_field(gathering, value, number, field)
+            elif not self._add_leaves_in_bulk(gathering, value):
+                self._visit_items(gathering, "", value, element, number, 0)
+
+    def refuse(self, holder: object, step: str, error: Exception) -> NoReturn:
+        path = path_to(self.root, holder) + step
+        if isinstance(error, ClosedError):
+            raise ClosedError(f"{path} is unusable: {error}") from None
+        raise ArgumentError(f"{path} {error}") from None
+
+    def _visit_field(self, gathering: Gathering, record: Struct, number: int, field: Field) -> None:
+        try:
+            value = field_value(record, field)
+            if field.length is None:
+                self._link(gathering, field.name, value, field.kind, number, field.offset)
+                return
+            if not isinstance(value, list | tuple) or len(value) != field.length:
+                found = f"{len(value)} items" if isinstance(value, list | tuple) else kind_of(value)
+                raise MisfitError(f"takes a list of {field.length}, got {found}")
+        except (MisfitError, ClosedError) as error:
+            self.refuse(record, f".{field.name}", error)
+        self._visit_items(gathering, field.name, value, field.kind, number, field.offset)
+
+    def _visit_items(
+        self, gathering: Gathering, name: str, items: Sequence[Any], kind: Kind, number: int, offset: int
+    ) -> None:
+        for index, item in enumerate(items):
+            try:
+                self._link(gathering, name, item, kind, number, offset + index * kind.nbytes)
+            except (MisfitError, ClosedError) as error:
+                self.refuse(items, f"[{index}]", error)
+
+    def _link(
+        self, gathering: Gathering, name: str, value: Any, kind: Kind, number: int, offset: int
+    ) -> None:
+        """Note the pointer, or the embedded struct, at some offset in a node."""
+        if isinstance(kind, PointerTo):
+            gathering.targets[name].append(self._point(value, kind.target))
+            if isinstance(kind.target, StructLayout) and isinstance(value, list | tuple):
+                gathering.group.lead_to_rows.add(name)
+            return
+        if not isinstance(value, Struct) or value._layout is not kind:
+            raise MisfitError(f"takes a {kind.name}, got {kind_of(value)}")
+        inner = self._node("record", kind, value, value)
+        if inner in self.homes:  # embedded twice, and so copied, as in C
+            inner = self._new_node(self.owners[inner], value)
+        self.homes[inner] = number, offset
+
+    def _point(self, value: Any, target: Kind | None) -> int:
+        if value is None:
+            return NULL
+        if isinstance(value, Struct) and target in (None, value._layout):
+            return self._node("record", value._layout, value, value)
+        if isinstance(value, Buffer):
+            return self._buffer(value, target)
+        if isinstance(value, list | tuple) and not isinstance(target, Numbers):
+            form = "row" if isinstance(target, StructLayout) else "table"
+            return self._node(form, target or PointerTo(None), value, value)
+        if isinstance(value, np.ndarray | list | tuple) and (target is None or isinstance(target, Numbers)):
+            array = typed_array(value) if target is None else _array_for(value, target)
+            return self._node("leaf", _element(array.dtype, target), value, array)
+        if target is None:
+            advice = "; numbers go in an array, which has a dtype" if np.isscalar(value) else ""
+            raise MisfitError(
+                f"takes an array, a list, a Struct, a Buffer or None, got {kind_of(value)}{advice}"
+            )
+        raise MisfitError(f"is a {target.name}*, which cannot point to {kind_of(value)}")
+
+    def _buffer(self, buffer: Buffer, target: Kind | None) -> int:
+        buffer._check_as_pointer(self._state)
+        wanted = target.dtype if isinstance(target, Numbers) else np.dtype(np.uint64)
+        if isinstance(target, Numbers | PointerTo) and buffer.dtype != wanted:
+            raise MisfitError(f"takes {wanted}, got {buffer._label}")
+        if target and buffer._address % target.alignment:
+            raise MisfitError(
+                f"needs {target.alignment}-byte alignment, got {buffer._label} at {buffer._address:#x}"
+            )
+        self.buffers.append(buffer)
+        return NULL - len(self.buffers)
+
+    def _node(self, form: Any, element: Kind, identity: object, value: object) -> int:
+        """The number of the node for an object, which is made at first sight."""
+        gathering = self._gathering(form, element)
+        number = self._numbers.get(id(identity))
+        if number is not None and self.owners[number] is gathering:
+            return number
+        if number is not None and not isinstance(identity, tuple):  # equal tuples may be one object by chance
+            other = self.owners[number].group.element
+            raise MisfitError(f"points to it as {element.name}, but another pointer has it as {other.name}")
+        self._numbers[id(identity)] = number = self._new_node(gathering, value)
+        return number
+
+    def _new_node(self, gathering: Gathering, value: object) -> int:
+        number = len(self.owners)
+        self.owners.append(gathering)
+        gathering.values.append(value)
+        gathering.numbers.append(number)
+        if gathering.group.form != "leaf":
+            self._unvisited.append((gathering, value, number))
+        return number
+
+    def _gathering(self, form: Any, element: Kind) -> Gathering:
+        found = self.gatherings.get((form, element))
+        return found or self.gatherings.setdefault((form, element), Gathering(Group(form, element)))
+
+    def _add_leaves_in_bulk(self, table: Gathering, items: Sequence[Any]) -> bool:
+        """The usual large table: distinct new arrays of one dtype. No Python code runs for each."""
+        pointer = table.group.element
+        if (
+            len(items) < _WORTH_A_BULK_CHECK
+            or not isinstance(pointer, PointerTo)
+            or set(map(type, items)) != {np.ndarray}
+        ):
+            return False
+        dtype, target = items[0].dtype, pointer.target
+        is_plain = dtype.isnative and dtype.itemsize and not dtype.hasobject
+        fits = target is None or (isinstance(target, Numbers) and (target.dtype, target.shape) == (dtype, ()))
+        if not (is_plain and fits) or list(map(attrgetter("dtype"), items)).count(dtype) != len(items):
+            return False
+        numbers = range(len(self.owners), len(self.owners) + len(items))
+        fresh = dict(zip(map(id, items), numbers, strict=True))
+        if len(fresh) != len(items) or not fresh.keys().isdisjoint(self._numbers.keys()):
+            return False
+        leaves = self._gathering("leaf", _element(dtype, target))
+        self._numbers.update(fresh)
+        self.owners += [leaves] * len(items)
+        leaves.values += items
+        leaves.numbers += numbers
+        table.targets[""] += numbers
+        return True
+
+
+def field_value(record: Struct, field: Field) -> Any:
+    try:
+        return getattr(record, field.name)
+    except AttributeError:
+        raise MisfitError("has no value") from None
+
+
+def _array_for(value: object, target: Numbers) -> Any:
+    array = array_of(value, target.dtype)
+    if array.size and array.shape[array.ndim - len(target.shape) :] != target.shape:
+        raise MisfitError(f"is a {target.name}*, so its shape must end in {target.shape}, got {array.shape}")
+    return array
+
+
+@lru_cache(maxsize=256)
+def _element(dtype: np.dtype[Any], target: Kind | None) -> Numbers:
+    if isinstance(target, Numbers):
+        return target
+    return Numbers(dtype.name, dtype, (), min(dtype.itemsize & -dtype.itemsize, 16))
