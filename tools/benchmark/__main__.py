@@ -8,9 +8,18 @@ from importlib import metadata
 from pathlib import Path
 
 import rawcuda
-from tools.benchmark import cpu, launch, startup
+from tools.benchmark import cpu, launch, startup, trees
 
-BENCHMARKS = {"launch": launch.run, "import": startup.run_import, "parse": startup.run_parse, "cpu": cpu.run}
+BENCHMARKS = {
+    "launch": launch.run,
+    "import": startup.run_import,
+    "parse": startup.run_parse,
+    "tree-up": trees.run_upload,
+    "tree-down": trees.run_download,
+    "flat": trees.run_flat,
+    "pitch": trees.run_pitch,
+    "cpu": cpu.run,
+}
 
 
 def machine() -> dict[str, str]:
@@ -42,7 +51,7 @@ def main() -> None:
     for name in arguments.only:
         try:
             result = BENCHMARKS[name]()
-        except rawcuda.DriverError as error:
+        except (rawcuda.DriverError, ModuleNotFoundError) as error:
             print(f"\n{name} was not measured: {error}")
             continue
         print(f"\n{result}")

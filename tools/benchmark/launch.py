@@ -25,7 +25,7 @@ Candidates = Iterator[tuple[str, Callable[[], object]]]
 
 
 def run() -> Result:
-    with rawcuda.Context() as ctx, ctx.activate():
+    with rawcuda.Context(driver="cuda") as ctx, ctx.activate():
         kernel = ctx.load(ptx_path("vector")).kernels["axpy"]
         buffers = [ctx.upload(np.random.default_rng(seed).random(THREADS, np.float32)) for seed in (0, 1)]
         ours = dict([*_c_loop(ctx, kernel, buffers), *_rawcuda(kernel, buffers)])
@@ -72,7 +72,7 @@ def _c_loop(ctx: rawcuda.Context, kernel: rawcuda.Kernel, buffers: list[rawcuda.
         loop = ctypes.CDLL(f"{folder}/loop.so").launch_loop
     loop.argtypes = [*[ctypes.c_void_p] * 5, ctypes.c_int]
     config = raw.CUlaunchConfig(1, 1, 1, THREADS, 1, 1, 0, ctx.stream.handle)
-    launch = raw.load().driver.resolve("cuLaunchKernelEx", 11060, None)
+    launch = raw.load("cuda").driver.resolve("cuLaunchKernelEx", 11060, None)
     assert launch
     arguments = launch, ctypes.byref(config), kernel.handle, *(buffer.address for buffer in buffers), BATCH
     yield C_LOOP, lambda: loop(*arguments)

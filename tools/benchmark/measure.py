@@ -5,7 +5,7 @@ from __future__ import annotations
 import random
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
 
@@ -46,7 +46,7 @@ class Result:
 
 
 def interleaved(
-    candidates: dict[str, Callable[[], object]], rounds: int, settle: Callable[[], object] = lambda: None
+    candidates: Mapping[str, Callable[[], object]], rounds: int, settle: Callable[[], object] = lambda: None
 ) -> dict[str, float]:
     """Each candidate's median seconds. Every round runs them all in a new order, after one to warm up."""
     seconds: dict[str, list[float]] = {name: [] for name in candidates}
