@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+from array import array
 from collections import defaultdict, deque
 from collections.abc import Sequence
-from functools import lru_cache
+from functools import lru_cache, partial
 from operator import attrgetter
 from typing import Any, NoReturn
 
@@ -29,9 +30,9 @@ class Gathering:
     def __init__(self, group: Group) -> None:
         self.group = group
         self.values: list[Any] = []
-        self.numbers: list[int] = []
+        self.numbers = array("q")
         # Where the pointers lead: a table's under "", and a record's under each field's name.
-        self.targets: dict[str, list[int]] = defaultdict(list)
+        self.targets: dict[str, array[int]] = defaultdict(partial(array, "q"))
 
 
 class Survey:
@@ -43,6 +44,7 @@ class Survey:
         self.homes: dict[int, tuple[int, int]] = {}  # a record inside another node: that node, and how far in
         self._state = state
         self._numbers: dict[int, int] = {}  # by the object's id
+        self._unindexed: tuple[Any, ...] = ()  # the ids and numbers of the last leaves added in bulk
         self._unvisited: deque[tuple[Gathering, Any, int]] = deque()
 
         try:
@@ -116,8 +118,9 @@ class Survey:
             form = "row" if isinstance(target, StructLayout) else "table"
             return self._node(form, target or PointerTo(None), value, value)
         if isinstance(value, np.ndarray | list | tuple) and (target is None or isinstance(target, Numbers)):
-            array = typed_array(value) if target is None else _array_for(value, target)
-            return self._node("leaf", _element(array.dtype, target), value, array)
+            leaf = typed_array(value) if target is None else _array_for(value, target)
+            self._index_bulk()
+            return self._node("leaf", _element(leaf.dtype, target), value, leaf)
         if target is None:
             advice = "; numbers go in an array, which has a dtype" if np.isscalar(value) else ""
             raise MisfitError(
@@ -176,17 +179,27 @@ class Survey:
         fits = target is None or (isinstance(target, Numbers) and (target.dtype, target.shape) == (dtype, ()))
         if not (is_plain and fits) or list(map(attrgetter("dtype"), items)).count(dtype) != len(items):
             return False
-        numbers = range(len(self.owners), len(self.owners) + len(items))
-        fresh = dict(zip(map(id, items), numbers, strict=True))
-        if len(fresh) != len(items) or not fresh.keys().isdisjoint(self._numbers.keys()):
+        self._index_bulk()
+        ids = np.fromiter(map(id, items), np.int64, len(items))
+        has_leaves = any(form == "leaf" for form, _ in self.gatherings)
+        if not np.diff(np.sort(ids)).all() or (
+            has_leaves and not self._numbers.keys().isdisjoint(ids.tolist())
+        ):
             return False
+        numbers = np.arange(len(self.owners), len(self.owners) + len(items))
         leaves = self._gathering("leaf", _element(dtype, target))
-        self._numbers.update(fresh)
+        self._unindexed = ids, numbers
         self.owners += [leaves] * len(items)
         leaves.values += items
-        leaves.numbers += numbers
-        table.targets[""] += numbers
+        leaves.numbers.frombytes(numbers.tobytes())
+        table.targets[""].frombytes(numbers.tobytes())
         return True
+
+    def _index_bulk(self) -> None:
+        """This costs more than all the rest, and is needed only if another array turns up."""
+        if self._unindexed:
+            self._numbers.update(zip(*(column.tolist() for column in self._unindexed), strict=True))
+            self._unindexed = ()
 
 
 def field_value(record: Struct, field: Field) -> Any:
@@ -197,10 +210,10 @@ def field_value(record: Struct, field: Field) -> Any:
 
 
 def _array_for(value: object, target: Numbers) -> Any:
-    array = array_of(value, target.dtype)
-    if array.size and array.shape[array.ndim - len(target.shape) :] != target.shape:
-        raise MisfitError(f"is a {target.name}*, so its shape must end in {target.shape}, got {array.shape}")
-    return array
+    leaf = array_of(value, target.dtype)
+    if leaf.size and leaf.shape[leaf.ndim - len(target.shape) :] != target.shape:
+        raise MisfitError(f"is a {target.name}*, so its shape must end in {target.shape}, got {leaf.shape}")
+    return leaf
 
 
 @lru_cache(maxsize=256)
