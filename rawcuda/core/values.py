@@ -25,6 +25,7 @@ FLOAT_CODES = {2: "e", 4: "f", 8: "d"}
 INTEGERS = (int, np.integer, np.bool_)
 REALS = (*INTEGERS, float, np.floating)
 
+_RAGGED = "takes rows of one length, got ragged ones"
 _HAS_BYTES = (bytes, bytearray, memoryview, ctypes.Structure, ctypes.Union, ctypes.Array, ctypes._SimpleCData)
 
 # PTX types that say more than a size. An integer's sign is not to be trusted: `int` is .u32.
@@ -51,6 +52,8 @@ def device_dtype(dtype: DTypeLike) -> np.dtype[Any]:
     """A dtype that a device can hold, in native byte order."""
     if dtype is None:
         raise ArgumentError("a dtype is needed, such as np.float32")
+    if declared := getattr(dtype, "_as_dtype", None):  # a struct class of a higher layer
+        dtype = declared()
     try:
         found = np.dtype(dtype)
     except (TypeError, ValueError) as error:
@@ -104,7 +107,8 @@ def typed_array(value: object) -> Array:
 def array_of(value: object, dtype: np.dtype[Any], *, either_sign: bool = False) -> Array:
     """A value as an array of a known dtype. Numbers convert, and arrays must match already."""
     value = unwrapped(value)
-    if is_untyped(value) or (isinstance(value, np.number | np.bool_) and value.dtype != dtype):
+    is_text = dtype.kind in "SU" and isinstance(value, str | bytes)
+    if is_untyped(value) or is_text or (isinstance(value, np.number | np.bool_) and value.dtype != dtype):
         return _converted(value, dtype, either_sign)
     array = typed_array(value)
     same_width = {array.dtype.kind, dtype.kind} <= set("iub") and array.itemsize == dtype.itemsize
@@ -128,9 +132,11 @@ def number_bytes(value: object, dtype: np.dtype[Any], *, either_sign: bool = Fal
     if dtype.kind == "c" and isinstance(value, (*REALS, complex, np.complexfloating)):
         part = np.dtype(f"f{size // 2}")
         return number_bytes(value.real, part) + number_bytes(value.imag, part)
-    if not isinstance(value, REALS) or dtype.kind != "f" or size not in FLOAT_CODES:
+    if not isinstance(value, REALS) or dtype.kind != "f":
         raise MisfitError(f"takes {dtype}, got {kind_of(value)}")
     try:
+        if size not in FLOAT_CODES:  # the host's long double
+            return np.array(value, dtype).tobytes()
         return struct.pack("<" + FLOAT_CODES[size], float(value))
     except OverflowError:
         raise MisfitError(f"takes {dtype}, which {_shown(value)} overflows") from None
@@ -154,11 +160,26 @@ def _shown(number: object) -> str:
 def _converted(value: Any, dtype: np.dtype[Any], either_sign: bool) -> Array:
     if dtype.names:
         return _records(value, dtype)
-    items = np.array(value, object)
-    if any(isinstance(item, list | tuple) for item in items.flat):
-        raise MisfitError("takes rows of one length, got ragged ones")
+    try:
+        items = np.array(value, object)
+    except ValueError:
+        raise MisfitError(_RAGGED) from None
+    if any(isinstance(item, list | tuple | np.ndarray) for item in items.flat):
+        raise MisfitError(_RAGGED)
+    if dtype.kind in "SU":
+        return _texts(items, dtype)
     data = b"".join(number_bytes(item, dtype, either_sign=either_sign) for item in items.flat)
     return np.frombuffer(data, dtype).reshape(items.shape)
+
+
+def _texts(items: Array, dtype: np.dtype[Any]) -> Array:
+    for item in items.flat:
+        if (
+            not isinstance(item, bytes if dtype.kind == "S" else str)
+            or np.array(item).itemsize > dtype.itemsize
+        ):
+            raise MisfitError(f"takes {dtype}, got {item!r:.60}")
+    return items.astype(dtype)
 
 
 def _records(value: Any, dtype: np.dtype[Any]) -> Array:
@@ -167,7 +188,7 @@ def _records(value: Any, dtype: np.dtype[Any]) -> Array:
     if isinstance(value, list):
         rows = [_records(item, dtype) for item in value]
         if len({row.shape for row in rows}) > 1:
-            raise MisfitError("takes rows of one length, got ragged ones")
+            raise MisfitError(_RAGGED)
         return np.array(rows, dtype)
     if not isinstance(value, tuple) or len(value) != len(dtype.names):
         raise MisfitError(f"takes records as tuples of ({', '.join(dtype.names)}), got {value!r:.60}")

@@ -143,7 +143,9 @@ def _check_arguments(
         if allowed is None:
             continue
         if isinstance(value, str):
-            raise ArgumentError(f"{_prototype(declaration)}: {name} is a str; C strings are bytes")
+            raise ArgumentError(
+                f"{_prototype(declaration)}: {name} is a str, which C has no use for; a `char*` takes bytes"
+            )
         if hasattr(value, "__index__") and operator.index(value) not in allowed:
             raise ArgumentError(
                 f"{_prototype(declaration)}: {name} takes {allowed.start} to {allowed.stop - 1}, got {value}"

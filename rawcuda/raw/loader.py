@@ -26,7 +26,7 @@ def load(driver: str | Driver | None = None) -> Api:
     from rawcuda.raw.api import Api
 
     choice = (os.environ.get("RAWCUDA_DRIVER") or "cuda") if driver is None else driver
-    if not hasattr(choice, "resolve") and choice not in DRIVERS:
+    if not hasattr(choice, "resolve") and choice not in list(DRIVERS):
         source = "RAWCUDA_DRIVER" if driver is None else "driver"
         raise ArgumentError(f"{source} is {choice!r}; it takes {', '.join(map(repr, DRIVERS))}")
     # Threads may race here; `setdefault` gives all of them the winner's.

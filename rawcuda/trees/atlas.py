@@ -9,7 +9,7 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 import numpy as np
 
 from rawcuda.core.layout import Layout
-from rawcuda.trees.kinds import Kind, Numbers, PointerTo, StructLayout, dtype_of
+from rawcuda.trees.kinds import Kind, Numbers, StructLayout, dtype_of
 
 Integers: TypeAlias = Any  # an array of int64
 
@@ -115,8 +115,3 @@ class Atlas(NamedTuple):
 def cells(block: Any, nbytes: int) -> Any:
     """A view of a block in which `view[offset]` is the `nbytes` that start there."""
     return np.ndarray((len(block) - nbytes + 1,), f"V{nbytes}", block, strides=(1,))
-
-
-def target_of(pointer: Kind) -> Kind | None:
-    assert isinstance(pointer, PointerTo)
-    return pointer.target

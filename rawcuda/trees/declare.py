@@ -62,6 +62,8 @@ class Struct(Compound):
         cls._layout = StructLayout(cls, _checked_alignment(alignas))
 
     def __init__(self, /, *values: Any, **fields: Any) -> None:
+        if type(self) is Struct:
+            raise ArgumentError("Struct itself has no fields; declare a subclass")
         if len(values) > len(self._names):
             raise ArgumentError(
                 f"{type(self).__name__} has {len(self._names)} fields, got {len(values)} values"
@@ -92,6 +94,10 @@ class Struct(Compound):
         from rawcuda.trees.tree import pack_by_value
 
         return pack_by_value(context, self, may_upload)
+
+    @classmethod
+    def _as_dtype(cls) -> np.dtype[Any]:
+        return layout(cls).dtype
 
     @classmethod
     def _read_members(cls) -> list[Member]:

@@ -11,7 +11,7 @@ import numpy as np
 
 from rawcuda.errors import Error
 from rawcuda.trees import paths
-from rawcuda.trees.atlas import Atlas, Group, Integers, Node, cells, target_of
+from rawcuda.trees.atlas import Atlas, Group, Integers, Node, cells
 from rawcuda.trees.kinds import Field, Kind, Numbers, PointerTo, StructLayout
 
 
@@ -95,7 +95,7 @@ class Decoding:
         if not isinstance(kind, PointerTo):
             return self._follow(offsets.astype(np.uint64) + self._base, kind, False)
         addresses = cells(self._block, 8)[offsets].view(np.uint64)
-        return self._follow(addresses, target_of(kind), name in group.lead_to_rows)
+        return self._follow(addresses, kind.target, name in group.lead_to_rows)
 
     def _follow(self, addresses: Any, target: Kind | None, wants_row: bool) -> list[Any]:
         values = np.full(len(addresses), None, object)

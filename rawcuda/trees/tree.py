@@ -14,7 +14,7 @@ from rawcuda.core.layout import Layout
 from rawcuda.core.lifetime import Resource
 from rawcuda.core.transfer import Region
 from rawcuda.errors import AddressError, ArgumentError, ClosedError, SymbolError
-from rawcuda.trees.atlas import Atlas, Node, target_of
+from rawcuda.trees.atlas import Atlas, Node
 from rawcuda.trees.declare import Struct
 from rawcuda.trees.decode import Broken, Decoding
 from rawcuda.trees.encode import Encoding
@@ -82,7 +82,7 @@ class Tree(Buffer):
         if isinstance(kind, PointerTo):
             with self._use():
                 address = int(transfer.read(self._resource.state, Region(address, _POINTER)))
-            target = target_of(kind)
+            target = kind.target
         return self._at(address, target, name in self._node.group.lead_to_rows, path) if address else None
 
     def _at(self, address: int, target: Kind | None, wants_row: bool, path: str) -> Any:

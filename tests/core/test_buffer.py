@@ -73,6 +73,14 @@ def test_copies_between_any_two_layouts(ctx, data, shape, dtype):
     assert_same(target.download(), mirror)
 
 
+@pytest.mark.parametrize(
+    ("dtype", "value"), [("S3", b"ab"), (np.longdouble, 1.5), (bool, True), ("c16", 1 - 2j)]
+)
+def test_fill_takes_a_python_value_of_any_dtype(ctx, dtype, value):
+    (buffer := ctx.alloc(3, dtype)).fill(value)
+    assert buffer.download().tolist() == [value] * 3
+
+
 def test_a_copy_may_overlap_itself(ctx):
     buffer = ctx.upload(np.arange(100_000))
     buffer[1:].copy_from(buffer[:-1])
@@ -148,6 +156,7 @@ def test_a_view_keeps_the_memory_and_closes_alone(ctx):
         ([], np.int32, np.int32([])),
         (1j, np.complex64, np.complex64(1j)),
         ([(1, 2.5)], "i2,f4", np.array([(1, 2.5)], "i2,f4")),
+        ([(b"ab", "é")], "S3,U1", np.array([(b"ab", "é")], "S3,U1")),
         (b"ab", None, np.uint8([97, 98])),
         ((ctypes.c_float * 2)(1, 2), None, np.float32([1, 2])),
         (np.timedelta64(3, "s"), None, np.timedelta64(3, "s")),
@@ -169,6 +178,8 @@ def test_other_things_that_upload(ctx, value, dtype, expected):
         (([300], np.uint8), "upload takes 0 to 255, got 300"),
         (([1e39], np.float32), "upload takes float32, which 1e+39 overflows"),
         (([[1], [2, 3]], np.int32), "upload takes rows of one length, got ragged ones"),
+        (([np.ones(2), np.ones((2, 3))], float), "upload takes rows of one length, got ragged ones"),
+        (([b"long"], "S3"), "upload takes |S3, got b'long'"),
         (([(1, 2, 3)], "i2,f4"), "takes records as tuples of (f0, f1), got (1, 2, 3)"),
         ((np.array([None]),), "upload cannot take dtype object, which has no bytes of its own"),
         ((np.ma.array([1], mask=[True]),), "would lose a masked array's mask"),

@@ -45,6 +45,8 @@ def test_importing_touches_no_driver():
 def test_an_unknown_driver_is_named(monkeypatch):
     with refused(rawcuda.ArgumentError, "driver is 'gpu'; it takes 'cuda'"):
         raw.load("gpu")
+    with refused(rawcuda.ArgumentError, "driver is ['cuda']"):
+        raw.load(["cuda"])
     monkeypatch.setenv("RAWCUDA_DRIVER", "rocm")
     with refused(rawcuda.ArgumentError, "RAWCUDA_DRIVER is 'rocm'"):
         raw.load()

@@ -138,6 +138,7 @@ def test_instances():
         (lambda: Node(1, value=2), "Node got two values for 'value'"),
         (lambda: Node(1, 2, 3, 4), "Node has 3 fields, got 4 values"),
         (lambda: type("Derived", (Node,), {}), "Derived cannot inherit fields"),
+        (Struct, "Struct itself has no fields; declare a subclass"),
         (lambda: layout(node), "layout takes a subclass of Struct"),
     ]:
         with refused(rawcuda.ArgumentError, message):

@@ -262,7 +262,7 @@ def test_a_struct_in_a_global_keeps_what_it_points_to(ctx, module, on_device):
     span.write(Span(ctx.upload(data) if on_device else data, 2))
     ctx.synchronize()
     once(module.kernels["scale_global_span"], 10)
-    address, count = span.read(layout(Span).dtype).tolist()
+    address, count = span.read(Span).tolist()
     assert (span.target(offset=0).download().tolist(), count) == ([1, 20], 2)
     with refused(rawcuda.ArgumentError, "global 'span' has 16 bytes, but a Node takes 24 bytes"):
         span.write(Node(1))

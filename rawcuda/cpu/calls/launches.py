@@ -11,10 +11,9 @@ from rawcuda.cpu.calls.devices import MAX_BLOCK, MAX_GRID
 from rawcuda.cpu.calls.modules import Function
 from rawcuda.cpu.calls.table import Out, call
 from rawcuda.cpu.executor.grid import Launch
+from rawcuda.cpu.executor.instructions.calls import MOST_LOCAL_BYTES
 from rawcuda.cpu.status import StatusError, require
 from rawcuda.cpu.system import System
-
-_MOST_LOCAL_BYTES = 512 << 10
 
 
 @call()
@@ -39,7 +38,7 @@ def cuLaunchKernel(system: System, handle: int, *rest: Out) -> None:
     require(math.prod(block) <= function.most_threads, f"a block may have {function.most_threads} threads")
     require(function.required_block in (None, block), f"the block must be {function.required_block}")
     require(shared_bytes <= function.dynamic_shared_limit, "it asks for too much shared memory")
-    require(kernel.routine.frame_bytes <= _MOST_LOCAL_BYTES, "it asks for too much local memory")
+    require(kernel.routine.frame_bytes <= MOST_LOCAL_BYTES, "it asks for too much local memory")
     if kernel.unsupported:
         name = ".".join([kernel.unsupported.opcode, *kernel.unsupported.modifiers])
         reason = f"the CPU driver does not run {name}, at {kernel.program.place_of(kernel.unsupported)}"

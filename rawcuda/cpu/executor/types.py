@@ -33,10 +33,6 @@ def unsigned(values: Lanes) -> Lanes:
     return values.view(f"u{values.itemsize}")
 
 
-def signed(values: Lanes) -> Lanes:
-    return values.view(f"i{values.itemsize}")
-
-
 def pack(parts: list[Lanes]) -> Lanes:
     """Side by side in a wider integer, the first lowest."""
     dtype, width = f"u{parts[0].itemsize * len(parts)}", 8 * parts[0].itemsize

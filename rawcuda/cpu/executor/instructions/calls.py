@@ -16,7 +16,7 @@ from rawcuda.cpu.executor.wave import CALLER, FRAME_END, FRAME_START, FaultError
 from rawcuda.cpu.memory import Lanes
 from rawcuda.ptx.syntax import ExactFloat, Group, Name, Operand
 
-_MOST_THREAD_BYTES = 512 << 10
+MOST_LOCAL_BYTES = 512 << 10
 _MOST_BATCH_BYTES = 256 << 20
 _LEAST_CALL_BYTES = 8  # a GPU keeps at least a return address for each level of recursion
 
@@ -103,7 +103,7 @@ def _allocate(site: Site) -> Step:
 
     def step(wave: Wave) -> None:
         start = _aligned(wave[FRAME_END], multiple)
-        _extend_stack(wave, start + np.minimum(read(wave), 2 * _MOST_THREAD_BYTES))
+        _extend_stack(wave, start + np.minimum(read(wave), 2 * MOST_LOCAL_BYTES))
         write(wave, start)
 
     return step
@@ -172,7 +172,7 @@ def _extend_stack(wave: Wave, ends: Lanes) -> None:
             f"its stack overflows, {wave.depth} calls deep; stack_size is {launch.host.stack_bytes:,} bytes",
         )
     registers = 8 * wave.depth * max(routine.register_count for routine in launch.kernel.routines)
-    if most > _MOST_THREAD_BYTES or (most + registers) * batch.count > _MOST_BATCH_BYTES:
+    if most > MOST_LOCAL_BYTES or (most + registers) * batch.count > _MOST_BATCH_BYTES:
         raise FaultError(
             lane, f"its stack overflows, with {most:,} bytes of local memory {wave.depth} calls deep"
         )
