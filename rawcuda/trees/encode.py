@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import itertools
-import math
 import struct
 from operator import attrgetter
 from typing import Any
@@ -36,7 +35,8 @@ class Encoding:
             group = gathering.group
             group.offsets = self._offsets[gathering.numbers] if group.form == "record" else group.offsets
             if isinstance(group.element, Numbers):
-                self._write_leaves(gathering, group.element)
+                room = self._block[group.offsets[0] :][: sum(part.nbytes for part in gathering.values)]
+                np.concatenate(gathering.values, out=room.view(group.element.dtype))
             elif group.form == "table":
                 slots.append(group.element_offsets())
                 targets.append(np.array(gathering.targets[""], np.int64))
@@ -68,17 +68,13 @@ class Encoding:
 
     def _place(self, gathering: Gathering, start: int) -> int:
         """Give a group's nodes their offsets, one after another, and say where they end."""
-        group, values = gathering.group, gathering.values
+        group = gathering.group
+        group.lengths = np.array(gathering.lengths)
         start += -start % group.element.alignment
         if group.form == "record":
-            group.lengths = np.ones(len(values), np.int64)
             alone = [number for number in gathering.numbers if number not in self.survey.homes]
             self._offsets[alone] = start + np.arange(len(alone)) * group.step
             return start + len(alone) * group.step
-        group.lengths = np.fromiter(
-            map(attrgetter("size") if group.form == "leaf" else len, values), np.int64, len(values)
-        )
-        # An empty node has room for one element, so that its address is its own.
         sizes = np.maximum(group.lengths * group.step, group.element.nbytes)
         self._offsets[gathering.numbers] = group.offsets = start + np.cumsum(sizes) - sizes
         return start + int(sizes.sum())
@@ -89,17 +85,6 @@ class Encoding:
             # Each pass settles one more level of embedding.
             while not np.array_equal(self._offsets[inner], settled := self._offsets[outer] + distances):
                 self._offsets[inner] = settled
-
-    def _write_leaves(self, gathering: Gathering, element: Numbers) -> None:
-        group, arrays = gathering.group, gathering.values
-        if set(map(attrgetter("ndim"), arrays)) != {1}:
-            group.shapes = {member: array.shape for member, array in enumerate(arrays) if array.ndim != 1}
-            arrays = [array.reshape(-1) for array in arrays]
-        filler = np.zeros(math.prod(element.shape), element.dtype)
-        for member in np.flatnonzero(group.lengths == 0).tolist():
-            arrays[member] = filler
-        end = group.offsets[-1] + arrays[-1].nbytes
-        np.concatenate(arrays, out=self._block[group.offsets[0] : end].view(element.dtype))
 
     def _column(self, gathering: Gathering, field: Field, kind: Numbers) -> Any:
         """One field of every record."""

@@ -6,7 +6,6 @@ from array import array
 from collections import defaultdict, deque
 from collections.abc import Sequence
 from functools import lru_cache, partial
-from operator import attrgetter
 from typing import Any, NoReturn
 
 import numpy as np
@@ -16,6 +15,7 @@ from rawcuda.core.state import ContextState
 from rawcuda.core.values import MisfitError, array_of, kind_of, typed_array
 from rawcuda.errors import ArgumentError, ClosedError
 from rawcuda.trees.atlas import Group
+from rawcuda.trees.bulk import join_rows
 from rawcuda.trees.declare import Struct
 from rawcuda.trees.kinds import Field, Kind, Numbers, PointerTo, StructLayout
 from rawcuda.trees.paths import path_to
@@ -29,8 +29,9 @@ class Gathering:
 
     def __init__(self, group: Group) -> None:
         self.group = group
-        self.values: list[Any] = []
+        self.values: list[Any] = []  # for leaves, flat arrays that are all of them when put end to end
         self.numbers = array("q")
+        self.lengths = array("q")
         # Where the pointers lead: a table's under "", and a record's under each field's name.
         self.targets: dict[str, array[int]] = defaultdict(partial(array, "q"))
 
@@ -152,13 +153,20 @@ class Survey:
         self._numbers[id(identity)] = number = self._new_node(gathering, value)
         return number
 
-    def _new_node(self, gathering: Gathering, value: object) -> int:
-        number = len(self.owners)
+    def _new_node(self, gathering: Gathering, value: Any) -> int:
+        number, group = len(self.owners), gathering.group
+        if isinstance(group.element, Numbers):
+            if value.ndim != 1:
+                group.shapes[len(gathering.numbers)] = value.shape
+            gathering.lengths.append(value.size)
+            # An empty node has room for one element, so that its address is its own.
+            value = (value if value.size else np.zeros(group.element.shape, value.dtype)).reshape(-1)
+        else:
+            gathering.lengths.append(1 if group.form == "record" else len(value))
+            self._unvisited.append((gathering, value, number))
         self.owners.append(gathering)
         gathering.values.append(value)
         gathering.numbers.append(number)
-        if gathering.group.form != "leaf":
-            self._unvisited.append((gathering, value, number))
         return number
 
     def _gathering(self, form: Any, element: Kind) -> Gathering:
@@ -166,31 +174,27 @@ class Survey:
         return found or self.gatherings.setdefault((form, element), Gathering(Group(form, element)))
 
     def _add_leaves_in_bulk(self, table: Gathering, items: Sequence[Any]) -> bool:
-        """The usual large table: distinct new arrays of one dtype. No Python code runs for each."""
         pointer = table.group.element
         if (
             len(items) < _WORTH_A_BULK_CHECK
             or not isinstance(pointer, PointerTo)
-            or set(map(type, items)) != {np.ndarray}
+            or type(items[0]) is not np.ndarray
         ):
             return False
         dtype, target = items[0].dtype, pointer.target
         is_plain = dtype.isnative and dtype.itemsize and not dtype.hasobject
         fits = target is None or (isinstance(target, Numbers) and (target.dtype, target.shape) == (dtype, ()))
-        if not (is_plain and fits) or list(map(attrgetter("dtype"), items)).count(dtype) != len(items):
-            return False
+        rows = join_rows(items, dtype) if is_plain and fits else None
         self._index_bulk()
-        ids = np.fromiter(map(id, items), np.int64, len(items))
         has_leaves = any(form == "leaf" for form, _ in self.gatherings)
-        if not np.diff(np.sort(ids)).all() or (
-            has_leaves and not self._numbers.keys().isdisjoint(ids.tolist())
-        ):
+        if rows is None or (has_leaves and not self._numbers.keys().isdisjoint(rows.ids.tolist())):
             return False
         numbers = np.arange(len(self.owners), len(self.owners) + len(items))
         leaves = self._gathering("leaf", _element(dtype, target))
-        self._unindexed = ids, numbers
+        self._unindexed = rows.ids, numbers
         self.owners += [leaves] * len(items)
-        leaves.values += items
+        leaves.values += rows.runs
+        leaves.lengths.frombytes(rows.lengths.tobytes())
         leaves.numbers.frombytes(numbers.tobytes())
         table.targets[""].frombytes(numbers.tobytes())
         return True

@@ -1,6 +1,7 @@
 """Random structures go up and come back with the same values, sharing and cycles."""
 
 import numpy as np
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -119,6 +120,15 @@ def test_many_rows(ctx, lengths, kind):
     rows += {"shared": rows[:2], "mixed": [np.ones(2)], "2-d": [np.ones((2, 2), np.int32)]}.get(kind, [])
     with ctx.upload_tree([rows, rows[3]]) as tree:
         assert_alike([rows, rows[3]], tree.download())
+
+
+@pytest.mark.parametrize(
+    "odd", [np.ones(0), np.ones((), "i4"), np.ones((0, 2), "i4"), np.ones(2, ">i4"), None], ids=repr
+)
+def test_one_odd_row_far_down_a_large_table(ctx, odd):
+    rows = [np.arange(index % 5, dtype=np.int32) for index in range(3000)]
+    rows[2500] = odd
+    assert_alike(rows, ctx.upload_tree(rows).download())
 
 
 @given(st.lists(st.lists(st.integers(-9, 9), max_size=4), min_size=1))
