@@ -187,9 +187,8 @@ def admit(context: Resource, source: Allocation) -> Allocation:
     with context.use(source) as cu:
         theirs.verify(source)
         if theirs.device != ours.device:
-            status = cu.unchecked.cuCtxEnablePeerAccess(theirs.handle, 0)
-            if status not in (raw.CUDA_SUCCESS, raw.CUDA_ERROR_PEER_ACCESS_ALREADY_ENABLED):
-                raise cu._error("cuCtxEnablePeerAccess", (theirs.handle, 0), status)
+            already = [raw.CUDA_ERROR_PEER_ACCESS_ALREADY_ENABLED]
+            cu._succeeds("cuCtxEnablePeerAccess", theirs.handle, 0, unless=already)
         alias = Allocation(context, source.address, source.layout, needs=(source, source.hold()))
     alias.point_to([source])
     alias.close_with(source)
@@ -244,11 +243,9 @@ def _free(state: ContextState, address: int) -> None:
 
 def _driver_range(cu: raw.Api, address: int) -> range:
     base, size = raw.CUdeviceptr(), c_size_t()
-    status = cu.unchecked.cuMemGetAddressRange(base, size, address)
-    if status in (raw.CUDA_ERROR_NOT_FOUND, raw.CUDA_ERROR_INVALID_VALUE):
+    unknown = raw.CUDA_ERROR_NOT_FOUND, raw.CUDA_ERROR_INVALID_VALUE
+    if not cu._succeeds("cuMemGetAddressRange", base, size, address, unless=unknown):
         raise AddressError(f"the driver knows no device memory at {address:#x}")
-    if status:
-        raise cu._error("cuMemGetAddressRange", (base, size, address), status)
     return range(base.value, base.value + size.value)
 
 

@@ -111,8 +111,6 @@ class Program(Resource):
         return sizes
 
     def _look_up(self, name: str, *arguments: object) -> bool:
+        absent = raw.CUDA_ERROR_NOT_FOUND, raw.CUDA_ERROR_INVALID_VALUE
         with self.use() as cu:
-            status = getattr(cu.unchecked, name)(*arguments)
-            if status not in (raw.CUDA_SUCCESS, raw.CUDA_ERROR_NOT_FOUND, raw.CUDA_ERROR_INVALID_VALUE):
-                raise cu._error(name, arguments, status)
-        return not status
+            return cu._succeeds(name, *arguments, unless=absent)

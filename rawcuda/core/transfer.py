@@ -117,20 +117,17 @@ def fill(state: ContextState, target: Region, element: bytes, stream: int) -> No
 
 def _copy_apart(state: ContextState, target: Region, source: Region, stream: int) -> None:
     plan = _Plan(target, source.address, source.layout.strides)
-    if not plan.reverses:
-        for to, start in plan.starts():
-            if plan.rows.length == 1:
-                state.cu.cuMemcpyDtoDAsync(to, start, plan.width, stream)
-                continue
-            rectangle = plan.rectangle(to, _DEVICE, start, _DEVICE)
-            status = state.cu.unchecked.cuMemcpy2DAsync(rectangle, stream)
-            if status == raw.CUDA_ERROR_INVALID_VALUE:
-                break  # cuda.h lets a driver refuse pitches that it did not choose
-            if status:
-                raise state.cu._error("cuMemcpy2DAsync", (rectangle, stream), status)
-        else:
-            return
-    write(state, target, read(state, source))
+
+    def queue(to: int, start: int) -> bool:
+        if plan.rows.length == 1:
+            state.cu.cuMemcpyDtoDAsync(to, start, plan.width, stream)
+            return True
+        # cuda.h lets a driver refuse pitches that it did not choose.
+        rectangle = plan.rectangle(to, _DEVICE, start, _DEVICE)
+        return state.cu._succeeds("cuMemcpy2DAsync", rectangle, stream, unless=[raw.CUDA_ERROR_INVALID_VALUE])
+
+    if plan.reverses or not all(queue(to, start) for to, start in plan.starts()):
+        write(state, target, read(state, source))
 
 
 def _is_packed(array: Array, layout: Layout) -> bool:

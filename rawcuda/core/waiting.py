@@ -22,10 +22,7 @@ _LONGEST_SLEEP = 0.002
 
 def is_done(cu: raw.Api, query: str, handle: object) -> bool:
     """Ask `cuStreamQuery` or `cuEventQuery`."""
-    status: int = getattr(cu.unchecked, query)(handle)
-    if status not in (raw.CUDA_SUCCESS, raw.CUDA_ERROR_NOT_READY):
-        raise cu._error(query, (handle,), status)
-    return status == raw.CUDA_SUCCESS
+    return cu._succeeds(query, handle, unless=[raw.CUDA_ERROR_NOT_READY])
 
 
 def is_idle(state: ContextState) -> bool:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from functools import cached_property
 from typing import Any, Protocol
 
@@ -67,6 +67,13 @@ class Api(Functions[None]):
         It takes only `byref` and `c_void_p.from_param` objects, bytes and None.
         """
         return self._resolve(_declaration(name), None)
+
+    def _succeeds(self, name: str, *arguments: object, unless: Container[int]) -> bool:
+        """Make a call for which the statuses in `unless` mean "no". Any other failure raises."""
+        status = getattr(self.unchecked, name)(*arguments)
+        if status and status not in unless:
+            raise self._error(name, arguments, status)
+        return not status
 
     def _error(self, name: str, arguments: Sequence[object], status: int) -> CudaError:
         """The exception for a status that an unchecked or bare call has just returned."""
