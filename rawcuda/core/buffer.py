@@ -9,7 +9,7 @@ import numpy as np
 from rawcuda.core import transfer
 from rawcuda.core.allocation import Allocation
 from rawcuda.core.collector import collect
-from rawcuda.core.layout import ShapeLike, describe
+from rawcuda.core.layout import ShapeLike
 from rawcuda.core.lifetime import Lease, Owner, Resource
 from rawcuda.core.state import Activation, ContextState
 from rawcuda.core.stream import Stream, queue_for
@@ -176,7 +176,7 @@ class Buffer(Owner[Allocation]):
 
     @property
     def _label(self) -> str:
-        return f"a {'view' if self._is_view else 'buffer'} ({describe(self.dtype, self.shape)})"
+        return f"a {'view' if self._is_view else 'buffer'} ({self._layout})"
 
     @property
     def _fate(self) -> str:

@@ -133,7 +133,8 @@ class Layout(NamedTuple):
         return self._replace(shape=tuple(lengths), strides=tuple(strides), dtype=element)
 
     def __str__(self) -> str:
-        return describe(self.dtype, self.shape)
+        """`float32[1024, 20]`"""
+        return f"{_dtype_name(self.dtype)}[{', '.join(map(str, self.shape))}]"
 
     @property
     def _inner_axis(self) -> int:
@@ -152,11 +153,6 @@ class Layout(NamedTuple):
         if missing < 0:
             raise BoundsError(f"too many indices for {self}")
         return [*before, *[slice(None)] * missing, *after]
-
-
-def describe(dtype: np.dtype[Any], shape: tuple[int, ...]) -> str:
-    """`float32[1024, 20]`"""
-    return f"{_dtype_name(dtype)}[{', '.join(map(str, shape))}]"
 
 
 @lru_cache(maxsize=256)  # NumPy takes microseconds to name a dtype

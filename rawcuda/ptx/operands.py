@@ -118,7 +118,7 @@ class _Reader:
             return self._until(")")
         if token[0].isdigit() or token[0] == ".":
             number = _number(token)
-            return _masked(self._until(")"), operator.index(number)) if self._accept("(") else number  # type: ignore[arg-type]
+            return masked(self._until(")"), operator.index(number)) if self._accept("(") else number  # type: ignore[arg-type]
         if token == "generic" and self._accept("("):
             if not isinstance(target := self._until(")"), Name):
                 raise ValueError("generic() takes a name")
@@ -165,5 +165,6 @@ def _wrapped(value: int | float) -> int | float:
     return value if isinstance(value, float) else (value + 2**63) % 2**64 - 2**63
 
 
-def _masked(value: Name | int, mask: int) -> Name | int:
+def masked(value: Name | int, mask: int) -> Name | int:
+    """The bits that a mask picks, shifted down. For a name, that waits until it has an address."""
     return value._replace(mask=mask) if isinstance(value, Name) else (value & mask) // (mask & -mask)

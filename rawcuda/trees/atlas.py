@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple, TypeAlias
 
@@ -38,9 +37,8 @@ class Group:
     def element_offsets(self) -> Integers:
         """Of every element of every node, in order."""
         firsts = np.cumsum(self.lengths) - self.lengths
-        return (self.offsets - firsts * self.step).repeat(self.lengths) + np.arange(
-            self.lengths.sum()
-        ) * self.step
+        origins = (self.offsets - firsts * self.step).repeat(self.lengths)
+        return origins + np.arange(len(origins)) * self.step
 
     def places(self, offsets: Integers) -> tuple[Integers, Integers]:
         """For each offset, the last node that starts at or before it, and how far before."""
@@ -72,7 +70,7 @@ class Atlas(NamedTuple):
     nbytes: int
     leads_to: tuple[int, np.dtype[Any]] | None  # if the root is a table with one dtype at one depth
 
-    def candidates(self, target: Kind | None, wants_row: bool) -> Iterator[Group]:
+    def candidates(self, target: Kind | None, wants_row: bool) -> list[Group]:
         """The groups that a pointer of some type may lead into, the likeliest first."""
 
         def fits(group: Group) -> bool:
@@ -84,13 +82,14 @@ class Atlas(NamedTuple):
 
         def outermost_first(group: Group) -> tuple[bool, int]:
             # A struct and its first field share an address.
-            return group.form != "row", -group.element._depth if isinstance(
-                group.element, StructLayout
-            ) else 0
+            depth = group.element._depth if isinstance(group.element, StructLayout) else 0
+            return group.form != "row", -depth
 
-        return iter(sorted(filter(fits, self.groups), key=outermost_first))
+        return sorted(filter(fits, self.groups), key=outermost_first)
 
     def node_at(self, offset: int, target: Kind | None, wants_row: bool = False) -> Node | None:
+        if not 0 <= offset <= self.nbytes:
+            return None
         inside = None
         for group in self.candidates(target, wants_row):
             member, distance = map(int, group.places(offset))

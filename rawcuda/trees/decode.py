@@ -92,8 +92,7 @@ class Decoding:
         if isinstance(kind := field.kind, Numbers):
             values = cells(self._block, field.nbytes)[group.offsets + field.offset].view(kind.dtype)
             return list(values.reshape(-1, *kind.shape)) if kind.shape else values.tolist()
-        offsets = (group.offsets[:, None] + np.array(field.places)).ravel()
-        items = list(self._values(group, field.name, kind, offsets))
+        items = list(self._values(group, field.name, kind, field.places_in(group.offsets)))
         return (
             [items[first : first + field.length] for first in range(0, len(items), field.length)]
             if field.length
@@ -115,8 +114,7 @@ class Decoding:
             indices[open_places] = self._firsts[group] + members
             open_places = open_places[distances != 0]
         for place in open_places.tolist():
-            offset = int(offsets[place])
-            node = self._atlas.node_at(offset, target) if 0 <= offset <= self._atlas.nbytes else None
+            node = self._atlas.node_at(int(offsets[place]), target)
             value = self.value_of(node) if node else self._stray(int(addresses[place]), target)
             self._has_broken |= isinstance(value, Broken)
             indices[place] = len(self._objects)

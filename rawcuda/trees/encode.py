@@ -30,28 +30,18 @@ class Encoding:
         self._place_embedded()
         self._block = np.zeros(max(nbytes, 8), np.uint8)
 
-        slots, targets = [np.zeros(0, np.int64)], [np.zeros(0, np.int64)]
+        pointers = [(np.zeros(0, np.int64), np.zeros(0, np.int64))]
         for gathering in gatherings:
             group = gathering.group
-            group.offsets = self._offsets[gathering.numbers] if group.form == "record" else group.offsets
             if isinstance(group.element, Numbers):
                 room = self._block[group.offsets[0] :][: sum(part.nbytes for part in gathering.values)]
                 np.concatenate(gathering.values, out=room.view(group.element.dtype))
             elif group.form == "table":
-                slots.append(group.element_offsets())
-                targets.append(np.array(gathering.targets[""], np.int64))
+                pointers.append((group.element_offsets(), np.array(gathering.targets[""], np.int64)))
             elif group.form == "record" and isinstance(group.element, StructLayout):
-                for field in group.element._fields:
-                    if isinstance(field.kind, Numbers):
-                        cells(self._block, field.nbytes)[group.offsets + field.offset] = self._column(
-                            gathering, field, field.kind
-                        )
-                    elif isinstance(field.kind, PointerTo):
-                        slots.append((group.offsets[:, None] + np.array(field.places)).ravel())
-                        targets.append(np.array(gathering.targets[field.name], np.int64))
-                group.offsets = np.sort(group.offsets)
-        self.slots: Integers = np.concatenate(slots)
-        self.targets: Integers = np.concatenate(targets)
+                pointers += self._write_records(gathering, group.element)
+        self.slots: Integers = np.concatenate([slots for slots, _ in pointers])
+        self.targets: Integers = np.concatenate([targets for _, targets in pointers])
 
         root_group = survey.owners[0].group
         root = Node(root_group, int(root_group.places(self._offsets[0])[0]))
@@ -85,6 +75,18 @@ class Encoding:
             # Each pass settles one more level of embedding.
             while not np.array_equal(self._offsets[inner], settled := self._offsets[outer] + distances):
                 self._offsets[inner] = settled
+
+    def _write_records(self, gathering: Gathering, layout: StructLayout) -> list[tuple[Integers, Integers]]:
+        """Write their numbers, and give each pointer field's slots and targets."""
+        offsets, pointers = self._offsets[gathering.numbers], []
+        gathering.group.offsets = np.sort(offsets)
+        for field in layout._fields:
+            if isinstance(field.kind, Numbers):
+                column = self._column(gathering, field, field.kind)
+                cells(self._block, field.nbytes)[offsets + field.offset] = column
+            elif isinstance(field.kind, PointerTo):
+                pointers.append((field.places_in(offsets), np.array(gathering.targets[field.name], np.int64)))
+        return pointers
 
     def _column(self, gathering: Gathering, field: Field, kind: Numbers) -> Any:
         """One field of every record."""

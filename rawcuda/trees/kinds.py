@@ -47,10 +47,11 @@ class Field(NamedTuple):
     def nbytes(self) -> int:
         return self.kind.nbytes * (self.length or 1)
 
-    @property
-    def places(self) -> range:
-        """The offset of each of its elements."""
-        return range(self.offset, self.offset + self.nbytes, self.kind.nbytes)
+    def places_in(self, records: Any) -> Any:
+        """The offset of each of its elements, in each of the records at an array of offsets."""
+        return (
+            records[:, None] + np.arange(self.offset, self.offset + self.nbytes, self.kind.nbytes)
+        ).ravel()
 
 
 class Member(NamedTuple):

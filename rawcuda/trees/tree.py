@@ -87,8 +87,7 @@ class Tree(Buffer):
 
     def _at(self, address: int, target: Kind | None, wants_row: bool, path: str) -> Any:
         memory, atlas = self._resource, self._contents.atlas
-        offset = address - memory.address
-        node = atlas.node_at(offset, target, wants_row) if 0 <= offset <= atlas.nbytes else None
+        node = atlas.node_at(address - memory.address, target, wants_row)
         if node is None:
             if isinstance(value := self._contents.stray(memory, address, target), Broken):
                 raise value.error(path)

@@ -15,6 +15,7 @@ from rawcuda.cpu.executor.scope import Fixed, Opaque, Scope
 from rawcuda.cpu.executor.site import constant_bytes
 from rawcuda.cpu.memory import Region
 from rawcuda.ptx import Variable
+from rawcuda.ptx.operands import masked
 from rawcuda.ptx.parser import describe
 from rawcuda.ptx.source import Source
 from rawcuda.ptx.syntax import Instruction, Name
@@ -110,7 +111,7 @@ class Program:
             if not isinstance(target, Fixed | Routine):
                 raise InvalidError(f"Unknown symbol '{value.name}' in the initialiser of {variable.name}")
             address = target.address + value.offset + value.element * getattr(target, "element_bytes", 1)
-            return address if value.mask is None else (address & value.mask) // (value.mask & -value.mask)
+            return address if value.mask is None else number(masked(address, value.mask))
 
         values = [number(value) for value in variable.initializer or ()]
         if variable.type in ("b8", "u8", "s8"):  # how all large tables come
