@@ -3,6 +3,9 @@
 Importing this touches no driver.
 """
 
+import importlib
+from typing import TYPE_CHECKING
+
 from rawcuda import drivers, ptx, raw  # noqa: F401 (importing `drivers` registers them)
 from rawcuda.context import Context, shared_context
 from rawcuda.core.buffer import Buffer
@@ -22,10 +25,28 @@ from rawcuda.errors import (
     DriverError,
     Error,
     ImageError,
+    KeeperError,
+    NameTakenError,
     OutOfMemoryError,
     SymbolError,
     WaitTimeoutError,
 )
+
+# Names whose modules are imported on first use.
+_LATE = {"Keeper": "rawcuda.keeper.client"}
+
+if TYPE_CHECKING:
+    from rawcuda.keeper.client import Keeper
+else:
+
+    def __getattr__(name: str) -> object:
+        if name not in _LATE:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return getattr(importlib.import_module(_LATE[name]), name)
+
+    def __dir__() -> list[str]:
+        return [*globals(), *_LATE]
+
 
 __version__ = "0.1.0"
 
@@ -44,8 +65,11 @@ __all__ = [
     "Event",
     "Global",
     "ImageError",
+    "Keeper",
+    "KeeperError",
     "Kernel",
     "Module",
+    "NameTakenError",
     "OutOfMemoryError",
     "Stream",
     "SymbolError",

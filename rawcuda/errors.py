@@ -45,6 +45,14 @@ class WaitTimeoutError(Error, TimeoutError):
     """A wait that ran out of time. The work that it waited for goes on."""
 
 
+class KeeperError(Error, RuntimeError):
+    """A keeper that cannot be reached, has gone, or is at one of its limits."""
+
+
+class NameTakenError(KeeperError):
+    """A `put` that found its name in use, perhaps after losing a race for it."""
+
+
 class CudaError(Error, RuntimeError):
     """A failure status from the driver: `code` is its number and `name` its C name."""
 

@@ -1,4 +1,7 @@
 import gc
+import sys
+import tempfile
+from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -47,6 +50,24 @@ def ctx(cu):
         rawcuda.shared_context().synchronize()
     assert [release.label for key, release in state.unreleased.items() if key not in before] == []
     assert support.current_context(cu) is None
+
+
+@pytest.fixture(autouse=True)
+def keeper_path(monkeypatch):
+    """Where this test's own daemon would listen. tmp_path can be too long for a socket."""
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "keeper")
+        monkeypatch.setenv("RAWCUDA_KEEPER", str(path))
+        yield path
+        if path.is_socket():
+            support.stop_daemon(path)
+
+
+@pytest.fixture
+def keeper(ctx):
+    if sys.platform != "linux":
+        pytest.skip("needs Linux")
+    return rawcuda.Keeper(ctx)
 
 
 @pytest.fixture

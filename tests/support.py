@@ -6,8 +6,9 @@ import shutil
 import subprocess
 import sys
 import textwrap
+import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import closing, contextmanager, suppress
 from functools import cache
 from importlib import metadata
 from pathlib import Path
@@ -20,10 +21,13 @@ from rawcuda import raw
 ROOT = Path(__file__).parents[1]
 KERNELS = ROOT / "tests" / "kernels"
 HEADER = ".version 8.0\n.target sm_50\n.address_size 64\n"
+PREAMBLE = "import numpy as np, rawcuda\nfrom rawcuda import raw\nfrom tests.support import *\n"
 
 
 only_gpu = pytest.mark.parametrize("cu", ["cuda"], indirect=True)
 only_cpu = pytest.mark.parametrize("cu", ["cpu"], indirect=True)
+
+only_linux = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")
 
 
 @cache
@@ -72,24 +76,60 @@ def in_thread(function):
         return pool.submit(function).result()
 
 
-def python(*arguments, cwd=ROOT, **environment):
+def _environment(extra):
     search_path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
+    return os.environ | {"PYTHONPATH": search_path} | extra
+
+
+def python(*arguments, cwd=ROOT, **environment):
+    command = [sys.executable, *arguments]
     return subprocess.run(
-        [sys.executable, *arguments],
-        env=os.environ | {"PYTHONPATH": search_path} | environment,
-        cwd=cwd,
-        capture_output=True,
-        text=True,
-        timeout=120,
+        command, env=_environment(environment), cwd=cwd, capture_output=True, text=True, timeout=120
     )
 
 
 def in_child(script, **environment):
     """Run a script in a process that it may ruin. It must end well and say nothing on stderr."""
-    preamble = "import numpy as np, rawcuda\nfrom rawcuda import raw\nfrom tests.support import *\n"
-    done = python("-c", preamble + textwrap.dedent(script), **environment)
-    assert (done.returncode, done.stderr) == (0, "")
+    done = python("-c", PREAMBLE + textwrap.dedent(script), **environment)
+    assert (done.returncode, done.stderr) == (0, ""), done.stdout + done.stderr
     return done.stdout
+
+
+@contextmanager
+def running_child(script, **environment):
+    """A process that runs beside the test, and is killed after it. Its `input()` waits for `go_on`."""
+    command = [sys.executable, "-u", "-c", PREAMBLE + textwrap.dedent(script)]
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    with subprocess.Popen(command, env=_environment(environment), cwd=ROOT, **pipes) as child:
+        child.says = lambda: child.stdout.readline().rstrip("\n")
+        child.go_on = lambda: print(file=child.stdin, flush=True)
+        try:
+            yield child
+        finally:
+            child.kill()
+
+
+def eventually(condition):
+    """For what another process does in its own time."""
+    deadline = time.monotonic() + 30
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.005)
+
+
+def is_running(process):
+    try:
+        return Path(f"/proc/{process}/stat").read_text().rpartition(") ")[2][0] != "Z"
+    except (FileNotFoundError, ProcessLookupError):
+        return False
+
+
+def stop_daemon(path):
+    from rawcuda.keeper.connection import Connection
+
+    with suppress(rawcuda.KeeperError), closing(Connection(path, may_start=False)) as connection:
+        connection.ask("stop", force=True)
+        eventually(lambda: not is_running(connection.process))
 
 
 class Spy:

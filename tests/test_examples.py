@@ -1,3 +1,6 @@
+import sys
+from importlib.util import find_spec
+
 import pytest
 
 from tests.support import ROOT, python
@@ -9,12 +12,18 @@ LAST_LINES = {
     "struct_of_pointers_in_global": "the first individual's traits sum to 194560.0",
     "pointer_between_calls": "the second found a (48, 64) image there, whose last pixel is now 61420.0",
     "pointer_in_global": "after 100 steps every element is 300.0",
+    "keeper_on_dask": "each node uploaded once",
+    "resident_matrix_across_processes": "the product sums to 3.3",
     "resident_matrix": "the product sums to 3.3",
 }
 
 
 @pytest.mark.parametrize("example", sorted(ROOT.glob("examples/*.py")), ids=lambda path: path.stem)
 def test_an_example_runs_from_anywhere(cu, example, tmp_path):
+    if "Keeper" in example.read_text() and sys.platform != "linux":
+        pytest.skip("needs Linux")
+    if "dask" in example.stem and not find_spec("distributed"):
+        pytest.skip("needs the package distributed")
     done = python(example, cwd=tmp_path)
     assert (done.returncode, done.stderr) == (0, "")
     assert done.stdout.splitlines()[-1].startswith(LAST_LINES[example.stem])

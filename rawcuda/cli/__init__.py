@@ -1,17 +1,15 @@
-"""The `rawcuda` command. Each subcommand is a module with `run(arguments) -> exit status`."""
+"""The `rawcuda` command. Each subcommand is a module with `configure(parser)` and `run(arguments)`."""
 
 from __future__ import annotations
 
 import argparse
-import os
 import sys
 from collections.abc import Sequence
 
 import rawcuda
-from rawcuda.cli import demo
-from rawcuda.raw.loader import DRIVERS
+from rawcuda.cli import demo, keep
 
-_COMMANDS = {"demo": demo}
+_COMMANDS = {"demo": demo, "keep": keep}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -20,19 +18,16 @@ def main(argv: Sequence[str] | None = None) -> int:
     commands = parser.add_subparsers(metavar="COMMAND", required=True)
     for name, command in _COMMANDS.items():
         subparser = commands.add_parser(name, help=command.__doc__, description=command.__doc__)
-        subparser.add_argument(
-            "--driver",
-            choices=DRIVERS,
-            default=os.environ.get("RAWCUDA_DRIVER") or "auto",
-            help="by default RAWCUDA_DRIVER, or else auto: the GPU if there is one, and the CPU if not",
-        )
         subparser.set_defaults(run=command.run)
+        command.configure(subparser)
     arguments = parser.parse_args(argv)
     try:
-        print(f"rawcuda: using {rawcuda.raw.load(arguments.driver).driver.location}", file=sys.stderr)
-        return int(arguments.run(arguments))
+        return int(arguments.run(arguments) or 0)
     except rawcuda.Error as error:
-        print(f"rawcuda: {error}", file=sys.stderr)
-        return 1
+        problem = str(error)
+    except OSError as error:
+        problem = f"{error.filename}: {error.strerror}" if error.filename else str(error)
     except KeyboardInterrupt:
         return 130
+    print(f"rawcuda: {problem}", file=sys.stderr)
+    return 1

@@ -7,16 +7,20 @@ import argparse
 import numpy as np
 
 import rawcuda
+from rawcuda.cli import options
 from rawcuda.shipped import ptx_path
 
 ROWS, COLUMNS, STEPS = 1024, 20, 100
+
+
+configure = options.add_device
 
 
 def run(arguments: argparse.Namespace) -> int:
     expected = np.random.default_rng(0).random((ROWS, COLUMNS), np.float32)
     increment = np.float32(3)
 
-    with rawcuda.Context(driver=arguments.driver) as ctx:
+    with rawcuda.Context(arguments.device, driver=options.chosen_driver(arguments)) as ctx:
         print(f"Running on {ctx.device.name}")
         module = ctx.load(ptx_path("population"))
         population = ctx.upload(expected, pitched=True)

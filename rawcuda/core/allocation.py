@@ -8,7 +8,7 @@ import weakref
 from collections.abc import Callable, Iterable
 from ctypes import c_size_t
 from functools import partial
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
 import numpy as np
 
@@ -22,6 +22,9 @@ from rawcuda.errors import AddressError, ArgumentError, OutOfMemoryError, counte
 
 if TYPE_CHECKING:
     from rawcuda.core.buffer import Buffer
+    from rawcuda.core.device import Device
+
+_Made = TypeVar("_Made")
 
 
 class Holder(Protocol):
@@ -42,6 +45,22 @@ class Contents(Protocol):
         """Raise ClosedError if it still points to a closed target."""
 
 
+class Origin(Protocol):
+    """Memory that was mapped, not allocated, and that may be some other process's too."""
+
+    @property
+    def description(self) -> str:
+        """Such as "kept entry 'weights'"."""
+
+    def release(self) -> None: ...
+
+    def open_to(self, device: Device) -> None:
+        """Peer access does not extend to it."""
+
+    def reduce(self, buffer: Buffer) -> tuple[Any, ...]:
+        """How a buffer in it is pickled."""
+
+
 class Allocation(Resource):
     """A range of device memory. A buffer and its views share one.
 
@@ -60,10 +79,14 @@ class Allocation(Resource):
         owned: bool = False,
         needs: object = None,
         global_name: str = "",
+        origin: Origin | None = None,
+        read_only: bool = False,
     ) -> None:
         self.address = address
         self.layout = layout
         self.is_global = bool(global_name)
+        self.origin = origin
+        self.read_only = read_only
         rows = layout.rows
         self.nbytes = layout.nbytes // rows.nbytes * rows.pitch if rows else layout.nbytes
         self.holders: set[weakref.ref[Holder]] = set()
@@ -74,9 +97,9 @@ class Allocation(Resource):
         super().__init__(
             parent,
             f"global {global_name!r}" if global_name else f"a buffer ({layout})",
-            partial(_free, state, address) if owned else None,
+            partial(_free, state, address) if owned else origin.release if origin else None,
             needs=needs,
-            waits=owned or needs is not None,
+            waits=owned or origin is not None or needs is not None,
             nbytes=self.nbytes,
         )
         (state.registry.add_owned if owned else state.registry.add_other)(self)
@@ -143,11 +166,11 @@ def allocate(context: Resource, layout: Layout, pitched: bool) -> Allocation:
     with context.use() as cu:
         if pitched and layout.nbytes:
             width, height = layout.row_bytes, layout.nbytes // layout.row_bytes
-            _with_room(context.state, layout, partial(cu.cuMemAllocPitch, address, pitch, width, height, 16))
+            with_room(context.state, layout, partial(cu.cuMemAllocPitch, address, pitch, width, height, 16))
             layout = layout.with_pitch(pitch.value)
         else:
             # The driver refuses 0 bytes. With one, an empty buffer has an address like any other.
-            _with_room(context.state, layout, partial(cu.cuMemAlloc, address, layout.nbytes or 1))
+            with_room(context.state, layout, partial(cu.cuMemAlloc, address, layout.nbytes or 1))
         return Allocation(context, address.value, layout, owned=True)
 
 
@@ -159,7 +182,9 @@ def adopt(context: Resource, address: int, layout: Layout) -> Allocation:
                 f"{address:#x} is {counted(address - whole.start, 'byte')} into an allocation. "
                 "Only a whole one can be adopted; wrap or borrow a part"
             )
-        if context.state.registry.owns(address):
+        if context.state.registry.owns(address) or getattr(
+            context.state.registry.find(address), "origin", None
+        ):
             raise ArgumentError(f"rawcuda owns {address:#x} already; ctx.lookup gives its buffer")
         if layout.nbytes > len(whole):
             raise _overrun(address, layout, whole.stop)
@@ -186,10 +211,14 @@ def admit(context: Resource, source: Allocation) -> Allocation:
         raise ArgumentError(f"{source.label} belongs to another driver")
     with context.use(source) as cu:
         theirs.verify(source)
-        if theirs.device != ours.device:
+        if theirs.device != ours.device and source.origin:
+            source.origin.open_to(ours.device)
+        elif theirs.device != ours.device:
             already = [raw.CUDA_ERROR_PEER_ACCESS_ALREADY_ENABLED]
             cu._succeeds("cuCtxEnablePeerAccess", theirs.handle, 0, unless=already)
-        alias = Allocation(context, source.address, source.layout, needs=(source, source.hold()))
+        alias = Allocation(
+            context, source.address, source.layout, needs=(source, source.hold()), read_only=source.read_only
+        )
     alias.point_to([source])
     alias.close_with(source)
     return alias
@@ -218,21 +247,28 @@ def find(state: ContextState, address: int) -> Allocation:
     )
 
 
-def _with_room(state: ContextState, layout: Layout, attempt: Callable[[], None]) -> None:
+def with_room(state: ContextState, layout: Layout, attempt: Callable[[], _Made]) -> _Made:
+    """Try to allocate, and again once all garbage is freed."""
     collect(state)
     try:
-        attempt()
+        return attempt()
     except OutOfMemoryError:
         gc.collect()
         collect(state, wait=True)
         try:
-            attempt()
-        except OutOfMemoryError as error:
-            state.cu.cuMemGetInfo(free := c_size_t(), total := c_size_t())
-            raise error._reworded(
-                f"no room for {layout}: {counted(layout.nbytes, 'byte')} asked, {free.value:,} of "
-                f"{total.value:,} free, {state.registry.owned_bytes:,} held by this context's buffers"
-            ) from None
+            return attempt()
+        except OutOfMemoryError:
+            raise no_room(state, layout) from None
+
+
+def no_room(state: ContextState, layout: Layout) -> OutOfMemoryError:
+    state.cu.cuMemGetInfo(free := c_size_t(), total := c_size_t())
+    return OutOfMemoryError(
+        f"no room for {layout}: {counted(layout.nbytes, 'byte')} asked, {free.value:,} of "
+        f"{total.value:,} free, {state.registry.owned_bytes:,} held by this context's buffers",
+        raw.CUDA_ERROR_OUT_OF_MEMORY,
+        "CUDA_ERROR_OUT_OF_MEMORY",
+    )
 
 
 def _free(state: ContextState, address: int) -> None:

@@ -85,6 +85,11 @@ class Buffer(Owner[Allocation]):
         return self._layout.strides
 
     @property
+    def read_only(self) -> bool:
+        """If so, `write`, `fill` and `copy_from` are refused."""
+        return self._resource.read_only
+
+    @property
     def pitch_bytes(self) -> int:
         """The distance from one row to the next; in Fortran order, from one column."""
         return self._layout.pitch
@@ -108,7 +113,7 @@ class Buffer(Owner[Allocation]):
             if content.shape != self.shape:
                 hint = "; to set every element, use fill" if not content.shape else ""
                 raise MisfitError(f"takes shape {self.shape}, got {content.shape}{hint}")
-        with self._use():
+        with self._use_to_write():
             transfer.write(self._resource.state, self._region, content)
 
     def download(self) -> Array:
@@ -125,7 +130,7 @@ class Buffer(Owner[Allocation]):
             if element.shape:
                 raise MisfitError(f"is filled with one value, got shape {element.shape}")
         queue, handle = queue_for(self._resource, stream)
-        with self._use(queue):
+        with self._use_to_write(queue):
             transfer.fill(self._resource.state, self._region, element.tobytes(), handle)
 
     def copy_from(self, source: Buffer, *, stream: Stream | None = None) -> None:
@@ -140,7 +145,7 @@ class Buffer(Owner[Allocation]):
         if (source.shape, source.dtype) != (self.shape, self.dtype):
             raise ArgumentError(f"cannot copy {source._layout} to {self._layout}: shape and dtype must match")
         queue, handle = queue_for(self._resource, stream)
-        with self._use(source._resource, queue):
+        with self._use_to_write(source._resource, queue):
             transfer.copy(self._resource.state, self._region, source._region, handle)
 
     def view(self, dtype: DTypeLike, shape: ShapeLike | None = None) -> Buffer:
@@ -170,6 +175,15 @@ class Buffer(Owner[Allocation]):
     def __array__(self, *_args: object, **_options: object) -> NoReturn:
         raise ArgumentError(f"{self._label} is on the device; download() gives a NumPy array")
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        if origin := self._resource.origin:
+            self._hold()
+            return origin.reduce(self)
+        raise ArgumentError(
+            f"{self!r} stands for a driver object, so it cannot be pickled or copied; one from Keeper.get "
+            "can be pickled"
+        )
+
     @property
     def _region(self) -> Region:
         return Region(self._address, self._layout)
@@ -198,6 +212,11 @@ class Buffer(Owner[Allocation]):
     def _use(self, *others: Any) -> Activation:
         self._hold()
         return self._resource.use(*others)
+
+    def _use_to_write(self, *others: Any) -> Activation:
+        if self.read_only:
+            raise ArgumentError(f"{self._label} is read-only")
+        return self._use(*others)
 
     def _check_context(self, state: ContextState) -> None:
         self._hold()

@@ -12,7 +12,7 @@ from __future__ import annotations
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Generic, NoReturn, Self, TypeVar
+from typing import Any, Generic, NoReturn, Self, TypeVar
 
 from rawcuda.core.collector import collect
 from rawcuda.core.state import Activation, ContextState, invalidate_all
@@ -93,8 +93,13 @@ _Resource = TypeVar("_Resource", bound=Resource, covariant=True)
 class ProcessBound:
     __slots__ = ()
 
-    def __reduce__(self) -> NoReturn:
+    def __reduce__(self) -> tuple[Any, ...]:
+        self.__copy__()
+
+    def __copy__(self, *_memo: object) -> NoReturn:
         raise ArgumentError(f"{self!r} stands for a driver object, so it cannot be pickled or copied")
+
+    __deepcopy__ = __copy__
 
 
 class Owner(ProcessBound, Generic[_Resource]):

@@ -63,6 +63,25 @@ def device_dtype(dtype: DTypeLike) -> np.dtype[Any]:
     return found if found.isnative and not found.shape else found.newbyteorder("=")
 
 
+def dtype_to_text(dtype: np.dtype[Any]) -> str:
+    """As a .npy header has it: `<f4`, or for records the text of a list."""
+    try:
+        described = np.lib.format.dtype_to_descr(np.lib.format.drop_metadata(dtype))
+        text = described if isinstance(described, str) else ascii(described)
+        if dtype_from_text(text) == dtype:
+            return text
+    except ValueError:  # fields that overlap or are out of order
+        pass
+    raise ArgumentError(f"dtype {dtype} cannot be described to another process; use a view as plain numbers")
+
+
+def dtype_from_text(text: str) -> np.dtype[Any]:
+    import ast
+
+    described: Any = ast.literal_eval(text) if text.startswith("[") else text
+    return device_dtype(np.lib.format.descr_to_dtype(described))
+
+
 def is_untyped(value: object) -> bool:
     """Whether this is a Python number or sequence, which says nothing of its C type."""
     return isinstance(value, int | float | complex | list | tuple | range) and not isinstance(

@@ -18,10 +18,13 @@ from rawcuda.errors import counted
 # An array with one value for each thread, or with one for all of them. Its dtype varies with the PTX type.
 Lanes: TypeAlias = Any
 
-# Device addresses come from a range that no host uses, and are never handed out twice.
-DEVICE_ADDRESSES = range(0x3000_0000_0000, 0x5000_0000_0000)
+# Device addresses come from a range that no host uses. The lowest are given only to those who ask for them,
+# and the rest are never handed out twice.
+DEVICE_ADDRESSES = range(0x2000_0000_0000, 0x5000_0000_0000)
+HINTED_ADDRESSES = range(DEVICE_ADDRESSES.start, 0x2C00_0000_0000)
 POISON = 0xCD
 
+_FIRST_CHOSEN = 0x3000_0000_0000
 _GAP = 1 << 18
 _FREED_REMEMBERED = 4096
 
@@ -49,16 +52,34 @@ class Region:
     nbytes: int
     label: str
     kind: Literal[
-        "device", "pinned", "registered", "managed", "global", "constant", "arguments", "heap", "shared"
+        "device",
+        "pinned",
+        "registered",
+        "managed",
+        "global",
+        "constant",
+        "arguments",
+        "heap",
+        "shared",
+        "mapped",
     ]
     store: Store | None = None  # None once freed, and for shared memory, which each batch of blocks has anew
     offset: int = 0  # of the first byte in the store
     device: int | None = None  # None if every device can reach it
     owner: object = None
+    access: dict[int, int] | None = None  # of a mapping: each device's CU_MEM_ACCESS_FLAGS_*
 
     @property
     def end(self) -> int:
         return self.start + self.nbytes
+
+    def objection(self, device: int, *, writes: bool) -> str | None:
+        """Why a device may not use it, peer access aside."""
+        granted = raw.CU_MEM_ACCESS_FLAGS_PROT_READWRITE if self.access is None else self.access.get(device)
+        if not granted:
+            return f"to which device {device} has not been given access"
+        is_read_only = granted == raw.CU_MEM_ACCESS_FLAGS_PROT_READ or self.kind in ("constant", "arguments")
+        return "which is read-only" if writes and is_read_only else None
 
     def bytes_at(self, address: int, nbytes: int) -> Lanes:
         assert self.store
@@ -92,6 +113,10 @@ class RegionTable:
         """The region that holds all of a range."""
         place = bisect.bisect(self._starts, address)
         return self.regions[place - 1] if place and address + nbytes <= self.regions[place - 1].end else None
+
+    def overlaps(self, address: int, nbytes: int) -> bool:
+        place = bisect.bisect_left(self._starts, address + nbytes)
+        return place > 0 and self.regions[place - 1].end > address
 
     def places(self, addresses: Lanes) -> Lanes:
         """For each address, the place in `regions` of the last one that starts at or before it, or -1."""
@@ -127,11 +152,11 @@ class AddressSpace(RegionTable):
 
     def __init__(self) -> None:
         super().__init__()
-        self._next = DEVICE_ADDRESSES.start
+        self._next = _FIRST_CHOSEN
 
-    def reserve(self, nbytes: int, gap: int = _GAP) -> int:
+    def reserve(self, nbytes: int, gap: int = _GAP, alignment: int = 512) -> int:
         """An unused address, with nothing on either side."""
-        start = self._next + gap + -(self._next + gap) % 512
+        start = self._next + gap + -(self._next + gap) % alignment
         require(start + nbytes in DEVICE_ADDRESSES, "no addresses are left", raw.CUDA_ERROR_OUT_OF_MEMORY)
         self._next = start + nbytes + gap
         return start

@@ -12,7 +12,7 @@ from typing import TypeVar
 
 from rawcuda import raw
 from rawcuda.cpu.heap import Heap
-from rawcuda.cpu.memory import AddressSpace, Region
+from rawcuda.cpu.memory import AddressSpace, Region, RegionTable
 from rawcuda.cpu.status import StatusError, require
 from rawcuda.cpu.work import Stream, Worker
 from rawcuda.raw.failures import status_name
@@ -69,6 +69,7 @@ class System:
         self.lock = threading.Condition()
         self.worker = Worker(self.lock)
         self.space = AddressSpace()
+        self.reservations = RegionTable()
         self.thread = _Thread()
         self.log: deque[str] = deque(maxlen=100)
         self.ids = itertools.count(1)

@@ -83,9 +83,9 @@ class Failures:
 
 
 def status_name(status: int) -> str:
-    from rawcuda.raw.generated.enums import CUresult
-
-    return next((known.name for known in CUresult if known == status), f"CUDA_ERROR_{status}")
+    # Not from the enum, whose import would fail if the trouble is that no file can be opened.
+    names = (name for name, value in vars(constants).items() if value == status)
+    return next((name for name in names if name.startswith("CUDA_ERROR_")), f"CUDA_ERROR_{status}")
 
 
 def logged_reason(log: str, symbol: str, status: int) -> str:

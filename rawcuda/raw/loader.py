@@ -33,3 +33,8 @@ def load(driver: str | Driver | None = None) -> Api:
     if isinstance(choice, str):
         choice = _named.get(choice) or _named.setdefault(choice, DRIVERS[choice]())
     return _apis.get(choice) or _apis.setdefault(choice, Api(choice))
+
+
+def name_of(api: Api) -> str | None:
+    """The name by which another process gets the same kind of driver, if it was loaded by name."""
+    return next((name for name, driver in _named.items() if driver is api.driver), None)

@@ -8,7 +8,7 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 import numpy as np
 
 from rawcuda.core.layout import Layout
-from rawcuda.trees.kinds import Kind, Numbers, StructLayout, dtype_of
+from rawcuda.trees.kinds import Kind, Numbers, PointerTo, StructLayout, dtype_of
 
 Integers: TypeAlias = Any  # an array of int64
 
@@ -69,6 +69,21 @@ class Atlas(NamedTuple):
     root: Node
     nbytes: int
     leads_to: tuple[int, np.dtype[Any]] | None  # if the root is a table with one dtype at one depth
+
+    def place_of(self, node: Node) -> tuple[int, int, int]:
+        """A node in numbers alone, which mean the same in a copy of this atlas."""
+        return self.groups.index(node.group), node.member, node.skipped
+
+    def pointer_slots(self) -> Integers:
+        """The offset of every pointer in the block."""
+        slots = [np.zeros(0, np.int64)]
+        for group in self.groups:
+            if group.form == "table":
+                slots.append(group.element_offsets())
+            elif group.form == "record" and isinstance(group.element, StructLayout):
+                pointers = (field for field in group.element._links if isinstance(field.kind, PointerTo))
+                slots += (field.places_in(group.offsets) for field in pointers)
+        return np.concatenate(slots)
 
     def candidates(self, target: Kind | None, wants_row: bool) -> list[Group]:
         """The groups that a pointer of some type may lead into, the likeliest first."""

@@ -180,12 +180,18 @@ def pack_by_value(context: Resource, value: Struct, may_upload: bool) -> tuple[b
     return data, targets
 
 
-def _upload(context: Resource, encoding: Encoding) -> Tree:
-    atlas, buffers = encoding.atlas, encoding.survey.buffers
-    memory = allocate(context, Layout.packed(atlas.nbytes, np.uint8), pitched=False)
+def plant(memory: Allocation, atlas: Atlas, buffers: list[Buffer]) -> Tree:
+    """Have an allocation know that it holds a tree, which points to these buffers outside it."""
     memory.contents = contents = _Contents(atlas, buffers)
     tree = contents.whole(memory)
     memory.label = tree._label
+    return tree
+
+
+def _upload(context: Resource, encoding: Encoding) -> Tree:
+    atlas, buffers = encoding.atlas, encoding.survey.buffers
+    memory = allocate(context, Layout.packed(atlas.nbytes, np.uint8), pitched=False)
+    tree = plant(memory, atlas, buffers)
     with tree._closed_on_error(), memory.use():
         memory.point_to(buffer._resource for buffer in buffers)
         transfer.write(

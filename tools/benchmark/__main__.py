@@ -8,7 +8,7 @@ from importlib import metadata
 from pathlib import Path
 
 import rawcuda
-from tools.benchmark import cpu, launch, startup, trees
+from tools.benchmark import cpu, keeper, launch, startup, trees
 
 BENCHMARKS = {
     "launch": launch.run,
@@ -18,6 +18,8 @@ BENCHMARKS = {
     "tree-down": trees.run_download,
     "flat": trees.run_flat,
     "pitch": trees.run_pitch,
+    "keeper": keeper.run_get,
+    "daemon": keeper.run_daemon,
     "cpu": cpu.run,
 }
 

@@ -144,6 +144,36 @@ class Interview:
             copy.dstMemoryType, copy.dstDevice, copy.dstPitch, copy.WidthInBytes = 2, memory, pitch, 8
             self.ask(situation, "cuMemcpy2D", copy)
 
+    def about_mappings(self) -> None:
+        cu, by_descriptor = self.cu, raw.CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR
+        device = raw.CUmemLocation(raw.CU_MEM_LOCATION_TYPE_DEVICE, 0)
+        properties = raw.CUmemAllocationProp(raw.CU_MEM_ALLOCATION_TYPE_PINNED, 0, device)
+        cu.cuMemGetAllocationGranularity(granule := c_size_t(), properties, 0)
+        size, handle, start = granule.value, c_ulonglong(), raw.CUdeviceptr()
+        self.ask("of half a granule", "cuMemCreate", handle, size // 2, properties, 0)
+        self.ask("of 1 PiB", "cuMemCreate", handle, 1 << 50, properties, 0)
+        self.ask("of a granule", "cuMemCreate", handle, size, properties, 0)
+        self.ask("unasked", "cuMemExportToShareableHandle", ctypes.byref(c_int()), handle, by_descriptor, 0)
+        self.ask("of nothing", "cuMemAddressReserve", start, 0, 0, 0, 0)
+        self.ask("of two granules", "cuMemAddressReserve", start, 2 * size, 0, 0, 0)
+        self.ask("with nothing mapped", "cuMemSetAccess", start, size, raw.CUmemAccessDesc(device, 1), 1)
+        self.ask("outside a reservation", "cuMemMap", 1 << 44, size, 0, handle, 0)
+        self.ask("in a reservation", "cuMemMap", start, size, 0, handle, 0)
+        self.ask("over a mapping", "cuMemMap", start, size, 0, handle, 0)
+        self.ask("while mapped", "cuMemRelease", handle)
+        self.ask("from a mapping without access", "cuMemcpyDtoH", self.host, start, 8)
+        self.ask("to read", "cuMemSetAccess", start, size, raw.CUmemAccessDesc(device, 1), 1)
+        self.ask("from a read-only mapping", "cuMemcpyDtoH", self.host, start, 8)
+        self.ask("to a read-only mapping", "cuMemcpyHtoD", start, self.host, 8)
+        self.ask("past a mapping", "cuMemcpyDtoH", self.host, start.value + size - 4, 8)
+        self.ask("of a mapping", "cuMemGetAddressRange", raw.CUdeviceptr(), c_size_t(), start)
+        self.ask("of a mapping", "cuMemFree", start)
+        self.ask("while mapped", "cuMemAddressFree", start, 2 * size)
+        self.ask("of half a mapping", "cuMemUnmap", start, size // 2)
+        self.ask("of a mapping", "cuMemUnmap", start, size)
+        self.ask("of half a reservation", "cuMemAddressFree", start, size)
+        self.ask("of a reservation", "cuMemAddressFree", start, 2 * size)
+
     def about_modules(self) -> None:
         for situation, image in IMAGES.items():
             self.ask(f"an image {situation}", "cuModuleLoadData", raw.CUmodule(), image)
@@ -259,6 +289,7 @@ if __name__ == "__main__":
     interview = Interview()
     interview.start()
     interview.about_memory()
+    interview.about_mappings()
     interview.about_modules()
     interview.about_launches()
     interview.about_events()

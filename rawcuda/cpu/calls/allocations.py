@@ -114,10 +114,7 @@ def cuMemFreeHost(system: System, address: int) -> None:
 def cuMemHostRegister(system: System, address: int, nbytes: int, flags: int) -> None:
     context = system.context()
     require(address and nbytes and flags < 16 and address not in DEVICE_ADDRESSES)
-    overlaps = any(
-        region.start < address + nbytes and address < region.end for region in system.space.regions
-    )
-    require(not overlaps, status=raw.CUDA_ERROR_HOST_MEMORY_ALREADY_REGISTERED)
+    require(not system.space.overlaps(address, nbytes), status=raw.CUDA_ERROR_HOST_MEMORY_ALREADY_REGISTERED)
     offset = address % 8
     store = Store(host_bytes(address - offset, offset + nbytes))
     system.space.add(
@@ -147,17 +144,18 @@ def cuMemGetAddressRange(system: System, base: Out, nbytes: Out, address: int) -
 @call()
 def cuPointerGetAttribute(system: System, data: int, attribute: int, address: int) -> None:
     region = known_region(system, address)
-    context = region.owner
-    require(data and isinstance(context, Context))
-    assert isinstance(context, Context)
+    context = region.owner if isinstance(region.owner, Context) else None
+    require(data and region.kind != "arguments")
     memory_type = raw.CU_MEMORYTYPE_HOST if region.kind in ON_THE_HOST else raw.CU_MEMORYTYPE_DEVICE
     answers: dict[int, Any] = {
-        raw.CU_POINTER_ATTRIBUTE_CONTEXT: ctypes.c_void_p(context.handle),
+        raw.CU_POINTER_ATTRIBUTE_CONTEXT: ctypes.c_void_p(context.handle if context else 0),
         raw.CU_POINTER_ATTRIBUTE_MEMORY_TYPE: ctypes.c_uint(memory_type),
         raw.CU_POINTER_ATTRIBUTE_DEVICE_POINTER: ctypes.c_void_p(address),
         raw.CU_POINTER_ATTRIBUTE_HOST_POINTER: ctypes.c_void_p(address),
         raw.CU_POINTER_ATTRIBUTE_IS_MANAGED: ctypes.c_uint(region.kind == "managed"),
-        raw.CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL: ctypes.c_int(context.device),
+        raw.CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL: ctypes.c_int(
+            context.device if context else region.device or 0
+        ),
         raw.CU_POINTER_ATTRIBUTE_RANGE_START_ADDR: ctypes.c_void_p(region.start),
         raw.CU_POINTER_ATTRIBUTE_RANGE_SIZE: ctypes.c_size_t(region.nbytes),
     }

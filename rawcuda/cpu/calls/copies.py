@@ -35,7 +35,7 @@ class _Rectangle(NamedTuple):
         return self.rows
 
 
-def _rectangle(system: System, end: _End, width: int, height: int) -> _Rectangle:
+def _rectangle(system: System, end: _End, width: int, height: int, *, writes: bool) -> _Rectangle:
     require(
         end.side in (_HOST, _DEVICE, _EITHER),
         "the CPU driver has no CUDA arrays",
@@ -52,6 +52,9 @@ def _rectangle(system: System, end: _End, width: int, height: int) -> _Rectangle
         require(
             end.side != _HOST or end.address not in DEVICE_ADDRESSES, f"{end.address:#x} is no host address"
         )
+        if region.access is not None:
+            objection = region.objection(region.device or 0, writes=writes)
+            require(not objection, f"{end.address:#x} is in a mapping {objection}")
     require(end.address, "the host pointer is NULL")
     data = region.bytes_at(end.address, nbytes) if region else host_bytes(end.address, nbytes)
     return _Rectangle(np.ndarray((height, width), np.uint8, data, 0, (end.pitch, 1)), region)
@@ -62,7 +65,7 @@ def _copy(system: System, to: _End, source: _End, width: int, height: int, handl
     stream = system.stream(handle or 0)
     if not width or not height:
         return
-    target, origin = (_rectangle(system, end, width, height) for end in (to, source))
+    target, origin = (_rectangle(system, end, width, height, writes=end is to) for end in (to, source))
     is_on_device = to.address in DEVICE_ADDRESSES and source.address in DEVICE_ADDRESSES
     # Pageable memory may be gone once the call returns.
     waits = (handle is None and not is_on_device) or target.region is None
@@ -82,7 +85,7 @@ def _fill(system: System, size: int, to: _End, value: int, count: int, height: i
     require(
         to.address % size == 0 and (height == 1 or to.pitch % size == 0), f"it is not aligned to {size} bytes"
     )
-    target = _rectangle(system, to, count * size, height)
+    target = _rectangle(system, to, count * size, height, writes=True)
     system.worker.submit_action(stream, lambda: target.live_rows().view(f"u{size}").fill(value))
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import os
+import sys
 from functools import cache
 
 from rawcuda import raw
@@ -41,6 +42,8 @@ _ATTRIBUTES = {
     raw.CU_DEVICE_ATTRIBUTE_HOST_REGISTER_SUPPORTED: 1,
     raw.CU_DEVICE_ATTRIBUTE_CAN_USE_HOST_POINTER_FOR_REGISTERED_MEM: 1,
     raw.CU_DEVICE_ATTRIBUTE_MANAGED_MEMORY: 1,
+    raw.CU_DEVICE_ATTRIBUTE_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED: sys.platform == "linux",
+    raw.CU_DEVICE_ATTRIBUTE_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR_SUPPORTED: sys.platform == "linux",
 }
 
 

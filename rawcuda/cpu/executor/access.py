@@ -181,11 +181,10 @@ def _local_target(wave: Wave, size: int, addresses: Lanes, pick: Lanes | None) -
 
 
 def _objection(wave: Wave, access: Access, region: Region) -> str | None:
-    if region.device not in wave.batch.launch.host.reachable_devices:
+    host = wave.batch.launch.host
+    if region.access is None and region.device not in host.reachable_devices:
         return f"which is on device {region.device}, and peer access is not enabled"
-    return (
-        "which is read-only" if region.kind in ("constant", "arguments") and access.verb != "read" else None
-    )
+    return region.objection(host.device, writes=access.verb != "read")
 
 
 def _refuse(wave: Wave, access: Access, table: RegionTable, address: int, place: int) -> NoReturn:

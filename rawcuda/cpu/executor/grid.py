@@ -25,6 +25,7 @@ _BATCH_BYTES = 128 << 20
 class Host(Protocol):
     """What a kernel needs of its context."""
 
+    device: int
     space: AddressSpace
     reachable_devices: set[int | None]
 

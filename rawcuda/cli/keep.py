@@ -1,0 +1,141 @@
+"""List, store, fetch and remove the keeper's entries, which stay on the device between processes."""
+
+from __future__ import annotations
+
+import argparse
+import json
+import sys
+from collections.abc import Callable
+from contextlib import closing
+from pathlib import Path
+
+import rawcuda
+from rawcuda.cli import npy, options
+from rawcuda.core.layout import Layout
+from rawcuda.core.values import dtype_from_text
+from rawcuda.keeper.client import checked_name, device_for
+from rawcuda.keeper.connection import Connection, NotRunningError, listing
+from rawcuda.keeper.keeperd.wire import Message
+from rawcuda.keeper.startup import socket_path
+
+FORMAT = 1
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.epilog = "RAWCUDA_KEEPER chooses the daemon's socket."
+    actions = parser.add_subparsers(metavar="ACTION", required=True)
+
+    def add(action: Callable[[argparse.Namespace], None]) -> argparse.ArgumentParser:
+        subparser = actions.add_parser(action.__name__[1:], help=action.__doc__, description=action.__doc__)
+        subparser.set_defaults(action=action)
+        return subparser
+
+    ls, put, get, rm, stop = map(add, (_ls, _put, _get, _rm, _stop))
+    for subparser in (put, get):
+        subparser.add_argument("name", metavar="NAME")
+        subparser.add_argument("file", metavar="FILE.npy", type=Path)
+    options.add_json(ls)
+    options.add_device(put)
+    options.add_driver(get)
+    put.add_argument("--replace", action="store_true", help="replace an entry of that name")
+    rm.add_argument("names", metavar="NAME", nargs="+")
+    stop.add_argument("--force", action="store_true", help="discard the entries")
+
+
+def run(arguments: argparse.Namespace) -> None:
+    arguments.action(arguments)
+
+
+def _ls(arguments: argparse.Namespace) -> None:
+    """Show each entry's size, address, age and the processes that hold it."""
+    try:
+        with _running() as connection:
+            state = {"daemon": connection.process, **listing(connection)}
+    except NotRunningError:
+        state = {"daemon": None, "entries": [], "quota_bytes": None}
+    entries = state["entries"]
+    total = sum(entry["mapped_bytes"] for entry in entries)
+    if arguments.json:
+        print(json.dumps({"format": FORMAT, **state, "total_bytes": total}, indent=2))
+        return
+    if entries:
+        rows = [("NAME", "CONTENT", "SIZE", "ADDRESS", "AGE", "HOLDERS"), *map(_row, entries)]
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        for row in rows:
+            print("  ".join(map(str.ljust, row, widths)).rstrip())
+    quota = "" if state["quota_bytes"] is None else f", of a quota of {npy.shown_size(state['quota_bytes'])}"
+    print(
+        f"total {npy.shown_size(total)} of device memory{quota}"
+        if state["daemon"]
+        else "no keeper is running"
+    )
+
+
+def _put(arguments: argparse.Namespace) -> None:
+    """Keep a file's array."""
+    array, order = npy.open_array(arguments.file)
+    with rawcuda.Context(arguments.device, driver=options.chosen_driver(arguments)) as ctx:
+        keeper = rawcuda.Keeper(ctx)
+        with keeper.create(
+            arguments.name, array.shape, array.dtype, replace=arguments.replace, order=order
+        ) as entry:
+            npy.upload(entry, array, _shown(arguments.name))
+
+
+def _get(arguments: argparse.Namespace) -> None:
+    """Save an entry's array to a file."""
+    with _running() as connection:
+        entry = connection.ask("get", name=checked_name(arguments.name))
+    if entry["is_tree"]:
+        raise rawcuda.ArgumentError(f"kept entry {arguments.name!r} is a tree, which a .npy file cannot hold")
+    with (
+        npy.replacing(arguments.file) as file,
+        rawcuda.Context(device_for(entry, options.chosen_driver(arguments))) as ctx,
+    ):
+        npy.download(
+            rawcuda.Keeper(ctx)._get(arguments.name, entry["generation"], True), file, _shown(arguments.name)
+        )
+
+
+def _rm(arguments: argparse.Namespace) -> None:
+    """Drop entries. Processes that hold them keep valid memory."""
+    with _running() as connection:
+        names = [checked_name(name) for name in dict.fromkeys(arguments.names)]
+        for name in names:  # so that a misspelled name drops nothing
+            connection.ask("get", name=name)
+        for name in names:
+            connection.ask("drop", name=name)
+
+
+def _stop(arguments: argparse.Namespace) -> None:
+    """End the daemon, unless it has entries."""
+    try:
+        with _running() as connection:
+            connection.ask("stop", force=arguments.force)
+    except NotRunningError as error:
+        print(f"rawcuda: {error}", file=sys.stderr)
+
+
+def _running() -> closing[Connection]:
+    return closing(Connection(socket_path(None), may_start=False))
+
+
+def _row(entry: Message) -> tuple[str, ...]:
+    layout = Layout.packed(entry["shape"], dtype_from_text(entry["dtype"]))
+    seconds = int(entry["age_seconds"])
+    units = [(86400, "d"), (3600, "h"), (60, "min")]
+    return (
+        _shown(entry["name"]) + ("" if entry["state"] == "kept" else f" ({entry['state']})"),
+        _shown(f"tree of {layout}" if entry["is_tree"] else str(layout)),
+        npy.shown_size(entry["nbytes"]),
+        f"{entry['address']:#x}",
+        next(
+            (f"{seconds // length} {unit}" for length, unit in units if seconds >= 2 * length), f"{seconds} s"
+        ),
+        " ".join(map(str, entry["holders"])) or "-",
+    )
+
+
+def _shown(name: str) -> str:
+    """A name may have anything in it, such as a terminal's escape codes."""
+    return name if name.isprintable() and name == name.strip() else repr(name)

@@ -1,0 +1,173 @@
+"""Virtual memory. It belongs to no context, and needs none."""
+
+from __future__ import annotations
+
+import ctypes
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from rawcuda import raw
+from rawcuda.cpu.calls.table import Out, call, put
+from rawcuda.cpu.memory import HINTED_ADDRESSES, Region
+from rawcuda.cpu.physical import GRANULARITY, Physical
+from rawcuda.cpu.status import StatusError, require
+from rawcuda.cpu.system import System
+
+_DESCRIPTOR = raw.CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR
+
+
+@call()
+def cuMemGetAllocationGranularity(system: System, granularity: Out, properties: Out, _option: int) -> None:
+    _device_of(system, properties)
+    put(granularity, GRANULARITY)
+
+
+@call()
+def cuMemAddressReserve(
+    system: System, address: Out, nbytes: int, alignment: int, hint: int, flags: int
+) -> None:
+    require(address and nbytes and not flags and not alignment & (alignment - 1))
+    require(
+        nbytes % GRANULARITY == hint % GRANULARITY == 0, f"sizes and addresses are multiples of {GRANULARITY}"
+    )
+    alignment = max(alignment, GRANULARITY)
+    is_free = hint in HINTED_ADDRESSES and hint + nbytes in HINTED_ADDRESSES and hint % alignment == 0
+    if not is_free or system.reservations.overlaps(hint, nbytes):
+        hint = system.space.reserve(nbytes, alignment=alignment)
+    put(address, system.reservations.add(Region(hint, nbytes, "a reservation", "device")).start)
+
+
+@call()
+def cuMemAddressFree(system: System, address: int, nbytes: int) -> None:
+    reservation = system.reservations.find(address)
+    require(
+        reservation and (reservation.start, reservation.nbytes) == (address, nbytes),
+        "it is no whole reservation",
+    )
+    require(not system.space.overlaps(address, nbytes), "memory is still mapped there")
+    assert reservation
+    system.reservations.remove(reservation)
+
+
+@call()
+def cuMemCreate(system: System, handle: Out, nbytes: int, properties: Out, flags: int) -> None:
+    device = _device_of(system, properties)
+    require(
+        handle and nbytes and nbytes % GRANULARITY == 0 and not flags,
+        f"the size is a multiple of {GRANULARITY}",
+    )
+    kinds = properties[0].requestedHandleTypes
+    require(
+        kinds in (0, _DESCRIPTOR), "the CPU driver shares only by descriptor", raw.CUDA_ERROR_NOT_SUPPORTED
+    )
+    require(nbytes <= system.memory_bytes - system.used_bytes[device], status=raw.CUDA_ERROR_OUT_OF_MEMORY)
+    with _system_calls():
+        put(handle, _register(system, Physical.create(nbytes, device, is_shareable=bool(kinds))))
+
+
+@call()
+def cuMemRelease(system: System, handle: int) -> None:
+    physical = _physical(system, handle)
+    del system.objects[handle]
+    physical.close_descriptor()
+    _use_less(system, physical)
+
+
+@call()
+def cuMemExportToShareableHandle(system: System, descriptor: int, handle: int, kind: int, flags: int) -> None:
+    physical = _physical(system, handle)
+    require(descriptor and not flags and kind == _DESCRIPTOR and physical.is_shareable)
+    with _system_calls():
+        ctypes.c_int.from_address(descriptor).value = os.dup(physical.descriptor)
+
+
+@call()
+def cuMemImportFromShareableHandle(system: System, handle: Out, descriptor: int, kind: int) -> None:
+    require(handle and kind == _DESCRIPTOR)
+    with _system_calls():
+        physical = Physical.open(descriptor)
+    system.device(physical.device)
+    put(handle, _register(system, physical))
+
+
+@call()
+def cuMemMap(system: System, address: int, nbytes: int, offset: int, handle: int, flags: int) -> None:
+    physical = _physical(system, handle)
+    require(not flags and address % GRANULARITY == 0 and system.reservations.find(address, nbytes))
+    require((offset, nbytes) == (0, physical.nbytes), "memory is mapped whole", raw.CUDA_ERROR_NOT_SUPPORTED)
+    require(not system.space.overlaps(address, nbytes), "memory is mapped there already")
+    physical.uses += 1
+    system.space.add(
+        Region(address, nbytes, "a mapping", "mapped", physical.store, 0, physical.device, physical, {})
+    )
+
+
+@call()
+def cuMemUnmap(system: System, address: int, nbytes: int) -> None:
+    for region in _mappings(system, address, nbytes):
+        assert isinstance(region.owner, Physical)
+        _use_less(system, region.owner)
+        system.space.remove(region)
+
+
+@call()
+def cuMemSetAccess(system: System, address: int, nbytes: int, grants: Out, count: int) -> None:
+    require(grants and count)
+    for region in _mappings(system, address, nbytes):
+        assert region.access is not None
+        region.access.update({system.device(grant.location.id): grant.flags for grant in grants[:count]})
+
+
+@call()
+def cuMemGetAccess(system: System, flags: Out, location: Out, address: int) -> None:
+    region = system.space.find(address)
+    require(location and region and region.access is not None)
+    assert region
+    put(flags, (region.access or {}).get(system.device(location[0].id), 0))
+
+
+def _device_of(system: System, properties: Out) -> int:
+    require(sys.platform == "linux", "the CPU driver maps memory only on Linux", raw.CUDA_ERROR_NOT_SUPPORTED)
+    require(properties and properties[0].type == raw.CU_MEM_ALLOCATION_TYPE_PINNED)
+    is_on_device = properties[0].location.type == raw.CU_MEM_LOCATION_TYPE_DEVICE
+    require(is_on_device, "the CPU driver maps only device memory", raw.CUDA_ERROR_NOT_SUPPORTED)
+    return system.device(properties[0].location.id)
+
+
+def _register(system: System, physical: Physical) -> int:
+    system.used_bytes[physical.device] += physical.nbytes
+    return system.register(physical)
+
+
+def _physical(system: System, handle: int) -> Physical:
+    require(isinstance(system.objects.get(handle), Physical), f"{handle:#x} is no handle of memory")
+    return system.find(handle, Physical)
+
+
+def _use_less(system: System, physical: Physical) -> None:
+    physical.uses -= 1
+    if not physical.uses:
+        system.used_bytes[physical.device] -= physical.nbytes
+
+
+def _mappings(system: System, address: int, nbytes: int) -> list[Region]:
+    """Those that make up a range exactly."""
+    regions: list[Region] = []
+    end = address + nbytes
+    while address != end or not regions:
+        region = system.space.find(address)
+        if region is None or region.kind != "mapped" or region.start != address or region.end > end:
+            raise StatusError(raw.CUDA_ERROR_INVALID_VALUE, "the range is not made of whole mappings")
+        regions.append(region)
+        address = region.end
+    return regions
+
+
+@contextmanager
+def _system_calls() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise StatusError(raw.CUDA_ERROR_OPERATING_SYSTEM, error.strerror or "") from None

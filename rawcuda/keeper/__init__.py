@@ -1,0 +1,1 @@
+"""Named device memory that outlives its process, at the same address in every process."""

@@ -1,0 +1,61 @@
+"""A kept buffer or tree as a reference that another process on this machine can follow.
+
+Pickles name `restore`, so its place and its arguments are a stored format.
+"""
+
+from __future__ import annotations
+
+import os
+from typing import Any
+
+from rawcuda.context import shared_context
+from rawcuda.core.buffer import Buffer
+from rawcuda.core.layout import Layout
+from rawcuda.core.transfer import Region
+from rawcuda.core.values import dtype_from_text, dtype_to_text
+from rawcuda.errors import ArgumentError
+from rawcuda.keeper.attachment import Attachment
+from rawcuda.keeper.client import Keeper, device_for
+from rawcuda.raw.loader import name_of
+from rawcuda.trees.atlas import Node
+from rawcuda.trees.tree import Tree
+
+FORMAT = 1
+
+
+def reduce(attachment: Attachment, buffer: Buffer) -> tuple[Any, ...]:
+    reference = {key: attachment.entry[key] for key in ("name", "generation", "device")} | {
+        "socket": os.fspath(attachment.connection.path),
+        "driver": name_of(buffer._resource.state.cu),
+        "read_only": buffer.read_only,
+    }
+    if isinstance(buffer, Tree) and buffer._is_view:
+        reference["node"] = buffer._atlas.place_of(buffer._node), buffer._path
+    elif buffer._is_view:
+        layout = buffer._layout
+        reference["view"] = (
+            buffer._address,
+            layout.shape,
+            layout.strides,
+            dtype_to_text(layout.dtype),
+            layout.order,
+        )
+    return restore, (FORMAT, reference)
+
+
+def restore(version: int, reference: dict[str, Any]) -> Buffer:
+    if version != FORMAT:
+        raise ArgumentError(
+            f"this kept object was pickled in format {version}, and this rawcuda reads {FORMAT}"
+        )
+    ctx = shared_context(device_for(reference, reference["driver"]))
+    whole = Keeper(ctx, path=reference["socket"])._get(
+        reference["name"], reference["generation"], reference["read_only"]
+    )
+    if "node" in reference and isinstance(whole, Tree):
+        (group, *place), path = reference["node"]
+        return Tree(whole._resource, whole._atlas, Node(whole._atlas.groups[group], *place), path)
+    if "view" in reference:
+        address, shape, strides, dtype, order = reference["view"]
+        return whole._part(Region(address, Layout(shape, strides, dtype_from_text(dtype), order)))
+    return whole

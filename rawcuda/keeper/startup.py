@@ -1,0 +1,63 @@
+"""Where the daemon listens, and how one is started."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import stat
+import subprocess
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+
+from rawcuda.errors import KeeperError
+
+_LONGEST_PATH = 107  # sockaddr_un has room for no more
+
+
+def socket_path(given: str | os.PathLike[str] | None) -> Path:
+    if sys.platform != "linux":
+        raise KeeperError(f"the keeper works only on Linux, and this is {sys.platform}")
+    # Not under TMPDIR or XDG_RUNTIME_DIR, which differ between a user's shell, notebook and batch jobs.
+    default = f"/tmp/rawcuda-{os.geteuid()}/keeper"
+    path = Path(given or os.environ.get("RAWCUDA_KEEPER") or default).expanduser().absolute()
+    if len(bytes(path)) > _LONGEST_PATH:
+        raise KeeperError(
+            f"a socket's path has at most {_LONGEST_PATH} bytes, and {path} has {len(bytes(path))}"
+        )
+    with os_errors(f"use {path.parent} for the keeper"):
+        path.parent.mkdir(0o700, parents=True, exist_ok=True)
+        folder = path.parent.lstat()
+        if folder.st_uid != os.geteuid() or folder.st_mode & 0o077:
+            raise KeeperError(
+                f"the keeper's directory must be private, but {path.parent} is "
+                f"{stat.filemode(folder.st_mode)} and "
+                f"user {folder.st_uid}'s. Set RAWCUDA_KEEPER to a path in a directory of your own with mode "
+                "700"
+            )
+        if path.exists() and not path.is_socket():
+            raise KeeperError(f"{path} exists, and is no socket; RAWCUDA_KEEPER names the keeper's socket")
+    return path
+
+
+def start_daemon(path: Path) -> None:
+    with os_errors("start the keeper's daemon"):
+        done = subprocess.run(
+            [sys.executable, "-P", "-S", "-m", "keeperd", path],
+            env=os.environ | {"PYTHONPATH": os.fspath(Path(__file__).parent)},
+            cwd="/",
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            start_new_session=True,
+            check=False,
+        )
+    if done.returncode:
+        raise KeeperError(f"cannot start the keeper's daemon: {os.fsdecode(done.stderr).strip()}")
+
+
+@contextlib.contextmanager
+def os_errors(purpose: str) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise KeeperError(f"cannot {purpose}: {error.strerror or error}") from None

@@ -1,0 +1,129 @@
+import json
+import os
+import re
+import signal
+import sys
+
+import numpy as np
+import pytest
+
+import rawcuda
+from rawcuda.cli import main, npy
+from tests.support import eventually, is_running, only_cpu, only_linux, python
+
+pytestmark = only_linux
+
+GRID = np.arange(24, dtype=np.float32).reshape(4, 6)
+
+
+@pytest.fixture
+def keep(capsys, tmp_path, monkeypatch):
+    """Run a command in a scratch folder, and give its status, output and complaints."""
+    monkeypatch.chdir(tmp_path)
+    return lambda *words: (main(["keep", *words]), *capsys.readouterr())
+
+
+@pytest.mark.parametrize(
+    "array",
+    [GRID, np.asfortranarray(GRID), GRID.astype(">i2"), np.zeros((0, 2)), np.float16(3), np.ones(3, "i1,f8")],
+    ids=["plain", "fortran", "big-endian", "empty", "0-d", "records"],
+)
+def test_a_file_goes_there_and_back_in_pieces(keeper, keep, monkeypatch, array):
+    monkeypatch.setattr(npy, "PIECE_BYTES", 20)
+    np.save("my données.npy", array)
+    assert keep("put", "x", "my données.npy") == keep("get", "x", "back.npy") == (0, "", "")
+    back = np.load("back.npy")
+    np.testing.assert_array_equal(back, array, strict=array.dtype.isnative)
+    np.testing.assert_array_equal(keeper.get("x").download(), array)
+    assert back.flags.f_contiguous == array.flags.f_contiguous
+
+
+@only_cpu
+def test_the_listing(keeper, keep):
+    keeper.put("grid", GRID)
+    keeper.put("\x1b[2J", [np.zeros(600)])
+    held = keeper.get("grid")
+    keeper.drop("grid")
+    listed = json.loads(keep("ls", "--json")[1])
+    tree, grid = listed["entries"]
+    assert (grid["address"], grid["holders"], grid["state"]) == (held.address, [os.getpid()], "dropped")
+    assert listed["total_bytes"] == tree["mapped_bytes"] + grid["mapped_bytes"]
+    age = r"\d+ s +"
+    assert re.fullmatch(
+        r"NAME            CONTENT            SIZE     ADDRESS         AGE +HOLDERS\n"
+        rf"'\\x1b\[2J'       tree of uint64\[1\]  4.7 KiB  {tree['address']:#x}  {age}-\n"
+        rf"grid \(dropped\)  float32\[4, 6\]      96 B     {held.address:#x}  {age}{os.getpid()}\n"
+        rf"total {npy.shown_size(listed['total_bytes'])} of device memory\n",
+        keep("ls")[1],
+    )
+
+
+def test_looking_starts_no_daemon_and_needs_no_driver(keeper_path):
+    done = python("-m", "rawcuda", "keep", "ls", RAWCUDA_DRIVER="nonsense")
+    assert (done.returncode, done.stdout, done.stderr) == (0, "no keeper is running\n", "")
+    assert json.loads(python("-m", "rawcuda", "keep", "ls", "--json").stdout)["entries"] == []
+    assert [python("-m", "rawcuda", "keep", *words).returncode for words in (["stop"], ["rm", "x"])] == [0, 1]
+    assert not keeper_path.exists()
+
+
+@only_cpu
+def test_replace_rm_and_stop(keeper, keep):
+    np.save("x.npy", GRID)
+    for name in "abc":
+        keeper.put(name, np.int32([1]))
+    assert keep("put", "a", "x.npy") == (
+        1,
+        "",
+        "rawcuda: 'a' is kept already; drop it first, or ask to replace it\n",
+    )
+    assert keep("put", "a", "x.npy", "--replace")[0] == 0
+    assert keep("rm", "b", "d") == (1, "", "rawcuda: nothing is kept as 'd'; the keeper has 'a', 'b', 'c'\n")
+    assert keep("rm", "b", "c", "b")[0] == 0
+    assert keep("stop") == (
+        1,
+        "",
+        "rawcuda: stopping would discard 1 entry; `rawcuda keep stop --force` does so\n",
+    )
+    held, daemon = keeper.get("a"), keeper._connection.process
+    assert keep("stop", "--force") == (0, "", "")
+    eventually(lambda: not is_running(daemon))
+    with pytest.raises(rawcuda.KeeperError, match="was stopped"):
+        keeper.names()
+    assert held[1, 1].download() == 7
+
+
+@only_cpu
+def test_bad_files_are_named_and_nothing_is_lost(keeper, keep, tmp_path):
+    np.savez("many.npz", GRID)
+    np.save("objects.npy", np.array([{}]))
+    np.save("good.npy", GRID)
+    good = (tmp_path / "good.npy").read_bytes()
+    for name, data in {"short.npy": good[:-1], "empty.npy": b"", "text.npy": b"1,2,3\n" * 9}.items():
+        (tmp_path / name).write_bytes(data)
+    for name in ("many.npz", "objects.npy", "short.npy", "empty.npy", "text.npy"):
+        status, _, complaint = keep("put", "x", name)
+        assert (status, complaint.count("\n")) == (1, 1)
+        assert complaint.startswith(f"rawcuda: {name} is no whole .npy file of plain data: ")
+    assert keep("put", "x", "absent.npy")[2] == "rawcuda: absent.npy: No such file or directory\n"
+    assert keeper.names() == []
+
+    keeper.put("tree", [GRID])
+    keeper.put("x", GRID + 1)
+    assert "is a tree, which a .npy file cannot hold" in keep("get", "tree", "good.npy")[2]
+    assert keep("get", "x", "absent/x.npy")[2] == "rawcuda: absent/x.npy: No such file or directory\n"
+    assert keep("get", "x", ".")[2] == "rawcuda: . is no regular file\n"
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(rawcuda.Buffer, "download", lambda _: signal.raise_signal(signal.SIGINT))
+        assert keep("get", "x", "good.npy")[0] == 130
+    assert (tmp_path / "good.npy").read_bytes() == good
+    assert not list(tmp_path.glob(".rawcuda*"))
+
+
+@only_cpu
+def test_a_long_transfer_shows_progress_on_a_terminal(cu, keep, monkeypatch):
+    np.save("x.npy", GRID)
+    monkeypatch.setattr(npy, "PIECE_BYTES", 48)
+    monkeypatch.setattr(npy, "QUIET_SECONDS", 0)
+    assert keep("put", "x", "x.npy")[2] == ""
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
+    assert keep("get", "x", "x.npy")[2] == "\rx: 0% of 96 B\rx: 50% of 96 B\r\x1b[K"

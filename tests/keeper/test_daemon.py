@@ -1,0 +1,323 @@
+"""The daemon's life, its limits, and its protocol as another client would speak it."""
+
+import json
+import os
+import shutil
+import socket
+import threading
+from contextlib import closing, contextmanager, suppress
+from pathlib import Path
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import rawcuda
+from rawcuda.keeper.connection import Connection
+from rawcuda.keeper.keeperd import server, store, wire
+from rawcuda.keeper.keeperd.ranges import REGION, SLOT, Ranges
+from tests.keeper.support import daemon_of, descriptor_count, entries, states
+from tests.support import eventually, is_running, only_cpu, only_linux, refused
+
+pytestmark = only_linux
+
+ONE = np.int32([1])
+HELLO = {"op": "hello", "id": 1, "version": 1, "process": 77}
+RESERVE = {
+    "op": "reserve",
+    "name": "x",
+    "device": "d",
+    "mapped_bytes": 4096,
+    "nbytes": 4,
+    "offset": 0,
+    "is_tree": False,
+    "shape": [1],
+    "dtype": "<i4",
+    "order": "C",
+}
+
+
+@pytest.fixture
+def cpu():
+    with rawcuda.Context(driver="cpu") as ctx:
+        yield ctx
+
+
+@contextmanager
+def client(path, *, greets=True):
+    """Written from the protocol's page, not with our own client."""
+    with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as channel:
+        channel.settimeout(30)
+        channel.connect(str(path))
+
+        def ask(request):
+            channel.send(request if isinstance(request, bytes) else json.dumps(request).encode())
+            return json.loads(channel.recv(1 << 16))
+
+        if greets:
+            assert ask(HELLO)["version"] == 1
+        ask.channel = channel
+        yield ask
+
+
+def test_it_detaches_and_loads_neither_cuda_nor_numpy(keeper, keeper_path):
+    keeper.put("x", ONE)
+    daemon = daemon_of(keeper)
+    assert os.getsid(daemon) != os.getsid(0)
+    assert [str(Path(f"/proc/{daemon}/{link}").readlink()) for link in ("cwd", "fd/0", "fd/1", "fd/2")] == [
+        "/",
+        *["/dev/null"] * 3,
+    ]
+    maps = Path(f"/proc/{daemon}/maps").read_text()
+    assert ("libcuda" in maps, "numpy" in maps) == (False, False)
+    assert keeper_path.stat().st_mode & 0o077 == 0
+
+
+def test_it_exits_only_with_nothing_kept_or_held(cpu, keeper_path, monkeypatch):
+    monkeypatch.setenv("RAWCUDA_KEEPER_LINGER", "0.2")
+    keeper = rawcuda.Keeper(cpu)
+    keeper.put("x", ONE)
+    daemon, pause = daemon_of(keeper), threading.Event()
+    pause.wait(0.6)
+    held = keeper.get("x")
+    keeper.drop("x")
+    pause.wait(0.6)
+    assert is_running(daemon)
+    held.close()
+    eventually(lambda: not is_running(daemon))
+    assert not keeper_path.exists()
+    keeper.put("y", ONE)
+    assert daemon_of(keeper) != daemon
+
+
+@only_cpu
+def test_a_deleted_socket_comes_back(keeper, keeper_path):
+    keeper.put("x", ONE)
+    keeper_path.unlink()
+    with closing(Connection(keeper_path, may_start=True)) as newcomer:
+        assert newcomer.process == daemon_of(keeper)
+
+
+def test_it_does_not_outlive_its_directory(cpu, keeper_path):
+    keeper = rawcuda.Keeper(cpu, path=keeper_path.parent / "made for it" / "é")
+    keeper.put("x", ONE)
+    daemon = daemon_of(keeper)
+    shutil.rmtree(keeper_path.parent / "made for it")
+    eventually(lambda: not is_running(daemon))
+    with refused(rawcuda.KeeperError, "ended because its directory was removed"):
+        keeper.names()
+
+
+def test_the_quota_counts_what_is_dropped_but_held(cpu, monkeypatch):
+    monkeypatch.setenv("RAWCUDA_KEEPER_QUOTA", str(3 << 16))
+    keeper = rawcuda.Keeper(cpu)
+    keeper.put("x", np.zeros(2 << 16, np.uint8))
+    held = keeper.get("x")
+    keeper.drop("x")
+    with refused(
+        rawcuda.KeeperError,
+        "'y' needs 131,072 bytes, and 131,072 of the keeper's quota of 196,608 are in use",
+    ):
+        keeper.put("y", held)
+    held.close()
+    keeper.put("y", np.zeros(3 << 16, np.uint8))
+
+
+@pytest.mark.parametrize(
+    ("name", "value"), [("QUOTA", "8G"), ("QUOTA", "-1"), ("LINGER", "0"), ("LINGER", "nan")]
+)
+def test_a_bad_setting_is_named(cpu, monkeypatch, name, value):
+    monkeypatch.setenv(f"RAWCUDA_KEEPER_{name}", value)
+    with refused(rawcuda.KeeperError, f"RAWCUDA_KEEPER_{name} takes a"):
+        rawcuda.Keeper(cpu)
+
+
+def test_the_place_of_the_socket_is_checked(cpu, keeper_path):
+    with refused(rawcuda.KeeperError, "a socket's path has at most 107 bytes"):
+        rawcuda.Keeper(cpu, path=keeper_path.parent / ("x" * 100))
+    keeper_path.write_text("precious")
+    with refused(rawcuda.KeeperError, "exists, and is no socket"):
+        rawcuda.Keeper(cpu)
+    assert keeper_path.read_text() == "precious"
+    keeper_path.parent.chmod(0o755)
+    with refused(rawcuda.KeeperError, "must be private, but"):
+        rawcuda.Keeper(cpu)
+
+
+@contextmanager
+def in_a_thread(path):
+    """A daemon in this process, where a test can change what it sees."""
+    daemon = server.Server(path, None, 0.05)
+    daemon._store.reserve("so that it stays", 1, {}, False)
+    thread = threading.Thread(target=daemon.run)
+    thread.start()
+    try:
+        yield daemon
+    finally:
+        daemon._farewell = wire.RefusalError("stopped", "was stopped")
+        thread.join()
+        daemon._listener.close()
+
+
+@pytest.mark.parametrize(
+    ("stranger", "message"),
+    [("client", "this keeper belongs to another user"), ("daemon", "is served by user")],
+)
+def test_each_side_checks_the_other(keeper_path, monkeypatch, stranger, message):
+    real = wire.peer_user
+
+    def peer_user(channel):
+        peer = "daemon" if threading.current_thread() is threading.main_thread() else "client"
+        return real(channel) + (peer == stranger)
+
+    with in_a_thread(keeper_path):
+        Connection(keeper_path, may_start=False).close()
+        monkeypatch.setattr(wire, "peer_user", peer_user)
+        with refused(rawcuda.KeeperError, message):
+            Connection(keeper_path, may_start=False)
+
+
+def test_the_number_of_clients_is_limited(keeper_path, monkeypatch):
+    monkeypatch.setattr(server, "MOST_CLIENTS", 1)
+    with in_a_thread(keeper_path), client(keeper_path), refused(rawcuda.KeeperError, "clients, its limit"):
+        Connection(keeper_path, may_start=False)
+
+
+def test_the_number_of_entries_is_limited_but_one_can_be_replaced(cpu, keeper_path, monkeypatch):
+    monkeypatch.setattr(store, "MOST_ENTRIES", 2)
+    with in_a_thread(keeper_path):
+        keeper = rawcuda.Keeper(cpu)
+        keeper.put("x", ONE)
+        with refused(rawcuda.KeeperError, "the keeper has 2 entries, its limit"):
+            keeper.put("y", ONE)
+        keeper.put("x", ONE + 1, replace=True)
+        assert keeper.get("x").download() == 2
+
+
+@only_cpu
+def test_a_long_listing_comes_in_pages(keeper):
+    names = sorted(f"{number}{'😀' * 250}" for number in range(60))
+    for name in names:
+        keeper.put(name, ONE)
+    assert keeper.names() == names
+
+
+GARBAGE = {
+    b"\xff\xfe\x00": "one JSON object",
+    b"[1]": "one JSON object",
+    b"[" * 60_000: "one JSON object",
+    b" " * 70_000: "at most 65,536 bytes",
+    b'{"op": ["get"]}': "there is no op",
+    b'{"op": "field"}': "there is no op",
+    b'{"op": "get", "id": 2}': "name takes 1 to 255 characters",
+    b'{"op": "get", "id": true, "name": "x"}': "id takes an integer",
+    b'{"op": "publish", "hold": 9}': "hold is the id of a reserve",
+    json.dumps(RESERVE | {"id": 2, "nbytes": 5000}).encode(): "nbytes at most mapped_bytes",
+    json.dumps(RESERVE | {"id": 2, "shape": [-1]}).encode(): "shape takes a list",
+}
+
+
+@only_cpu
+def test_garbage_is_answered_and_the_client_may_go_on(keeper, keeper_path):
+    keeper.put("x", ONE)
+    with client(keeper_path, greets=False) as ask:
+        assert ask({"op": "list"})["message"] == "the first request is hello"
+        assert "speaks version 1 of the protocol, not 2" in ask(HELLO | {"version": 2})["message"]
+        ask(HELLO)
+        for data, message in GARBAGE.items():
+            assert message in ask(data)["message"]
+        before = descriptor_count(daemon_of(keeper))
+        socket.send_fds(ask.channel, [b"junk"], [0, 1, 2])
+        assert b"malformed" in ask.channel.recv(1000)
+        assert descriptor_count(daemon_of(keeper)) == before
+        entry = ask({"op": "get", "id": 5, "name": "x"})
+    assert {key: entry[key] for key in ("id", "shape", "dtype", "nbytes", "holders")} == {
+        "id": 5,
+        "shape": [1],
+        "dtype": "<i4",
+        "nbytes": 4,
+        "holders": [77],
+    }
+    assert entry["address"] == keeper.get("x").address
+
+
+VALUES = st.one_of(
+    st.none(),
+    st.booleans(),
+    st.integers(-1, 4),
+    st.integers(),
+    st.floats(),
+    st.text(max_size=2),
+    st.lists(st.integers()),
+)
+
+
+@only_cpu
+def test_no_request_ends_it(keeper, keeper_path):
+    @given(
+        st.lists(
+            st.tuples(
+                st.sampled_from(["hello", "reserve", "publish", "get", "drop", "list"]),
+                st.dictionaries(
+                    st.sampled_from([*RESERVE, "id", "hold", "after", "generation", "process"][1:]),
+                    VALUES,
+                    max_size=2,
+                ),
+            )
+        )
+    )
+    def converse(requests):
+        with client(keeper_path) as ask:
+            for op, changes in requests:
+                assert isinstance(ask(HELLO | RESERVE | {"op": op, "hold": 1} | changes), dict)
+
+    converse()
+    eventually(lambda: entries(keeper) == [])
+
+
+@only_cpu
+def test_stalled_clients_hold_nobody_up(keeper, keeper_path):
+    with client(keeper_path, greets=False), client(keeper_path) as filling, client(keeper_path) as deaf:
+        filling(RESERVE | {"id": 2})
+        with suppress(ConnectionError):
+            for _ in range(100_000):
+                deaf.channel.send(b'{"op": "list"}')
+            pytest.fail("a client that reads no reply is never cut off")
+        keeper.put("x", ONE)
+        assert sorted(states(keeper)) == [("x", "filling", 1), ("x", "kept", 0)]
+
+
+def test_something_else_is_listening(cpu, keeper_path):
+    def impostor():
+        with listener.accept()[0] as channel:
+            channel.recv(1000)
+            channel.send(b"HTTP/1.1 400")
+
+    with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as listener:
+        listener.bind(str(keeper_path))
+        listener.listen()
+        threading.Thread(target=impostor).start()
+        with refused(rawcuda.KeeperError, "does not speak the keeper's protocol"):
+            rawcuda.Keeper(cpu)
+
+
+@given(st.lists(st.integers(0, 3 * SLOT) | st.none(), max_size=30))
+def test_ranges_never_overlap_and_come_back(keeper_path, sizes):
+    keeper_path.write_bytes(b"")
+    region, live = range(REGION.start, REGION.start + 8 * SLOT), []
+    ranges = Ranges(keeper_path, region)
+    for size in sizes:
+        if size is not None:
+            with suppress(wire.RefusalError):
+                span = ranges.take(size)
+                assert len(span) > size
+                assert all(span.stop <= other.start or other.stop <= span.start for other in live)
+                live.append(span)
+        elif live:
+            ranges.give_back(live.pop(0))
+    for span in live:
+        ranges.give_back(span)
+    assert ranges.take(len(region) - 1) == region
+    ranges._own.close()
+    ranges._onlooker.close()
