@@ -56,28 +56,27 @@ def released(device: Device, handle: int) -> Iterator[int]:
 
 
 class Mapping:
-    """Physical memory at an address, with `margin` bytes on either side where nothing can be."""
+    """Physical memory at the start of a reservation. Nothing else can be in the rest of that."""
 
     def __init__(
         self,
         device: Device,
         handle: int,
         nbytes: int,
+        reserved_bytes: int,
         *,
         at: int = 0,
-        margin: int = 0,
         read_only: bool = False,
     ) -> None:
         self._cu = cu = device._cu
-        self.nbytes, self.read_only = nbytes, read_only
-        cu.cuMemAddressReserve(start := raw.CUdeviceptr(), nbytes + 2 * margin, 0, at, 0)
-        self._reservation = start.value, nbytes + 2 * margin
-        self.address = start.value + margin
+        cu.cuMemAddressReserve(start := raw.CUdeviceptr(), reserved_bytes, 0, at, 0)
+        self.address, self.nbytes, self.read_only = start.value, nbytes, read_only
+        self._reservation = self.address, reserved_bytes
         with ExitStack() as undo:
             undo.callback(cu.unchecked.cuMemAddressFree, *self._reservation)
-            if at and start.value != at:  # to the driver it is only a hint
+            if at and self.address != at:  # to the driver it is only a hint
                 raise AddressError(
-                    f"something else in this process has addresses in {at:#x} to {at + nbytes:#x}"
+                    f"something else in this process has addresses in {at:#x} to {at + reserved_bytes:#x}"
                 )
             cu.cuMemMap(self.address, nbytes, 0, handle, 0)
             undo.callback(cu.unchecked.cuMemUnmap, self.address, nbytes)

@@ -84,9 +84,8 @@ class Attachment:
     def _map(self, device: Device, handle: int, read_only: bool) -> virtual.Mapping:
         with virtual.released(device, handle):
             try:
-                return virtual.Mapping(
-                    device, handle, self.entry["mapped_bytes"], at=self.entry["address"], read_only=read_only
-                )
+                sizes = self.entry["mapped_bytes"], self.entry["reserved_bytes"]
+                return virtual.Mapping(device, handle, *sizes, at=self.entry["address"], read_only=read_only)
             except AddressError as error:
                 raise AddressError(
                     f"{self.description} must have the same address in every process, but {error}"

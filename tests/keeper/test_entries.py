@@ -196,10 +196,22 @@ def test_threads_share_a_keeper(keeper):
         assert list(pool.map(work, range(48))) == list(range(-1, 47))
 
 
+def test_holes_in_the_drivers_own_addresses_do_not_draw_an_entry_away(cu, ctx, keeper):
+    _before, hole, _after = (ctx.alloc(200 << 20, np.uint8) for _ in range(3))
+    hole.close()
+    cu.cuMemAddressReserve(start := raw.CUdeviceptr(), 1 << 30, 0, 0, 0)
+    cu.cuMemAddressFree(start, 1 << 30)
+    for mebibytes in (1, 31, 33, 64, 65, 130):
+        with keeper.create(str(mebibytes), mebibytes << 20, np.uint8) as draft:
+            draft[-1:].fill(mebibytes)
+    kept = [keeper.get(name) for name in keeper.names()]
+    assert [str(buffer[-1].download()) for buffer in kept] == keeper.names()
+
+
 def test_a_taken_address_is_reported(cu, keeper):
     keeper.put("x", GRID)
     [entry] = entries(keeper)
-    span = entry["address"], entry["mapped_bytes"]
+    span = entry["address"], entry["reserved_bytes"]
     cu.cuMemAddressReserve(squatter := raw.CUdeviceptr(), span[1], 0, span[0], 0)
     assert squatter.value == span[0]
     with refused(

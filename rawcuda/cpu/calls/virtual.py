@@ -16,6 +16,8 @@ from rawcuda.cpu.status import StatusError, require
 from rawcuda.cpu.system import System
 
 _DESCRIPTOR = raw.CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR
+# NVIDIA's driver puts a small reservation where it likes.
+_LEAST_HINTED = 64 << 20
 
 
 @call()
@@ -34,7 +36,7 @@ def cuMemAddressReserve(
     )
     alignment = max(alignment, GRANULARITY)
     is_free = hint in HINTED_ADDRESSES and hint + nbytes in HINTED_ADDRESSES and hint % alignment == 0
-    if not is_free or system.reservations.overlaps(hint, nbytes):
+    if nbytes < _LEAST_HINTED or not is_free or system.reservations.overlaps(hint, nbytes):
         hint = system.space.reserve(nbytes, alignment=alignment)
     put(address, system.reservations.add(Region(hint, nbytes, "a reservation", "device")).start)
 

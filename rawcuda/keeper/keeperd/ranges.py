@@ -16,8 +16,8 @@ from .wire import RefusalError
 
 # Far from where Linux puts programs, heaps and mappings, and so from the driver's own addresses.
 REGION = range(0x2000_0000_0000, 0x2800_0000_0000)
-# The driver takes addresses from the system in blocks of this size.
-SLOT = 32 << 20
+# Driver 580 ignores the address that a small reservation asks for, so clients reserve whole slots.
+SLOT = 64 << 20
 
 _OFD_GETLK, _OFD_SETLK = 36, 37  # not every build of Python names them
 _FLOCK = struct.Struct("hhqqi4x")

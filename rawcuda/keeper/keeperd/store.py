@@ -42,6 +42,7 @@ class Entry:
             "generation": self.generation,
             "state": self.state,
             "address": self.span.start,
+            "reserved_bytes": len(self.span),
             "mapped_bytes": self.mapped_bytes,
             "age_seconds": round(time.monotonic() - self.created, 3),
             "holders": sorted(holder.process for holder in self.holders),
