@@ -24,12 +24,7 @@ with rawcuda.Context() as ctx:
     advance.launch(tree, len(bodies), 2.0, grid=1, block=32)
     moved = tree.download()
 
-    print("host   | device")
-    print(f"tree --+-> Body** at {tree.address:#x}")
-    for index in range(len(tree)):
-        leader = tree[index]["leader"]
-        link = f", leader -> {leader.address:#x}" if leader else ""
-        print(f"       |   [{index}] -> Body at {tree[index].address:#x}{link}")
+    print(rawcuda.diagram(tree))  # in a notebook, leave out the print to see a picture
 
 assert moved[1].leader is moved[0]
 assert [body.position.tolist() for body in moved] == [[2, 0, 0], [2, 1, 0], [0, 2, 2]]

@@ -26,6 +26,7 @@ from rawcuda.errors import (
     Error,
     ImageError,
     KeeperError,
+    KernelError,
     NameTakenError,
     OutOfMemoryError,
     SymbolError,
@@ -33,16 +34,25 @@ from rawcuda.errors import (
 )
 
 # Names whose modules are imported on first use.
-_LATE = {"Keeper": "rawcuda.keeper.client"}
+_LATE = {
+    "Keeper": "keeper.client",
+    "debug": "debug",
+    "diagram": "debug.diagrams",
+    "explain": "debug.explanation",
+}
 
 if TYPE_CHECKING:
+    from rawcuda import debug
+    from rawcuda.debug.diagrams import diagram
+    from rawcuda.debug.explanation import explain
     from rawcuda.keeper.client import Keeper
 else:
 
     def __getattr__(name: str) -> object:
         if name not in _LATE:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        return getattr(importlib.import_module(_LATE[name]), name)
+        module = importlib.import_module(f"{__name__}.{_LATE[name]}")
+        return module if name == _LATE[name] else getattr(module, name)
 
     def __dir__() -> list[str]:
         return [*globals(), *_LATE]
@@ -68,13 +78,17 @@ __all__ = [
     "Keeper",
     "KeeperError",
     "Kernel",
+    "KernelError",
     "Module",
     "NameTakenError",
     "OutOfMemoryError",
     "Stream",
     "SymbolError",
     "WaitTimeoutError",
+    "debug",
     "devices",
+    "diagram",
+    "explain",
     "ptx",
     "raw",
     "shared_context",

@@ -72,8 +72,16 @@ class OutOfMemoryError(CudaError, MemoryError):
     """CUDA_ERROR_OUT_OF_MEMORY."""
 
 
+class KernelError(CudaError):
+    """A kernel's bad access or fault, which debug mode found at its launch."""
+
+
 class CleanupWarning(RuntimeWarning):
     """A release that failed. What was to be released is leaked."""
+
+
+class UncheckedWarning(RuntimeWarning):
+    """PTX that debug mode could not rewrite. Its kernels run unchecked."""
 
 
 def counted(count: int, noun: str) -> str:

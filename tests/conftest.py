@@ -71,6 +71,18 @@ def keeper(ctx):
 
 
 @pytest.fixture
+def debugger(cu):
+    return rawcuda.debug.Debugger(cu.driver)
+
+
+@pytest.fixture
+def debugged(debugger):
+    """A context in debug mode, on the primary context that the other fixtures have too."""
+    with rawcuda.Context(driver=debugger) as context:
+        yield context
+
+
+@pytest.fixture
 def spy(cu):
     return support.Spy(cu.driver)
 

@@ -7,9 +7,9 @@ import sys
 from collections.abc import Sequence
 
 import rawcuda
-from rawcuda.cli import demo, keep
+from rawcuda.cli import debug, demo, keep
 
-_COMMANDS = {"demo": demo, "keep": keep}
+_COMMANDS = {"demo": demo, "debug": debug, "keep": keep}
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -34,6 +34,9 @@ class Holder(Protocol):
 
     def reissue_ticket(self) -> None: ...
 
+    def names_for(self, target: Allocation) -> list[str]:
+        """Its parts that pointed to the target at the last look."""
+
 
 class Contents(Protocol):
     """A higher layer's knowledge of what an allocation holds."""
@@ -123,6 +126,9 @@ class Allocation(Resource):
                 # One that has lost its ticket already asks again at its next launch.
                 if (holder := reference()) and holder.ticket:
                     holder.reissue_ticket()
+
+    def names_for(self, target: Allocation) -> list[str]:
+        return [f"{self.label} at {self.address:#x}"] if target in self.targets else []
 
     def ticket_or_refusal(self) -> object:
         """For a launch that found no ticket. Kernels may have cleared the pointers in question since."""
@@ -243,7 +249,7 @@ def find(state: ContextState, address: int) -> Allocation:
         return found
     raise AddressError(
         f"{address:#x} is in no live buffer of this context. Memory goes with its last reference or its "
-        "Context, unless its address came from buffer.detach()"
+        f"Context, unless its address came from buffer.detach(). {state.cu._explain(address)}"
     )
 
 
@@ -281,7 +287,7 @@ def _driver_range(cu: raw.Api, address: int) -> range:
     base, size = raw.CUdeviceptr(), c_size_t()
     unknown = raw.CUDA_ERROR_NOT_FOUND, raw.CUDA_ERROR_INVALID_VALUE
     if not cu._succeeds("cuMemGetAddressRange", base, size, address, unless=unknown):
-        raise AddressError(f"the driver knows no device memory at {address:#x}")
+        raise AddressError(f"the driver knows no device memory at {address:#x}. {cu._explain(address)}")
     return range(base.value, base.value + size.value)
 
 

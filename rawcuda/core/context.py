@@ -132,8 +132,12 @@ class BaseContext(Owner[Resource]):
 
     def lookup(self, address: int | float) -> Buffer:
         """The whole live buffer that contains an address, given as an int or an exact float."""
-        with self._resource.use():
-            return buffer_over(allocation.find(self._resource.state, allocation.exact_address(address)))
+        with self._resource.use() as cu:
+            try:
+                exact = allocation.exact_address(address)
+            except ArgumentError as error:
+                raise ArgumentError(f"{error}. {cu._explain(address)}") from None
+            return buffer_over(allocation.find(self._resource.state, exact))
 
     def adopt(self, address: int, shape: ShapeLike, dtype: DTypeLike, *, order: Order = "C") -> Buffer:
         """Take over memory from `cuMemAlloc` or `cudaMalloc`: the buffer will free it."""

@@ -9,9 +9,8 @@ from typing import NamedTuple
 
 from rawcuda.core.values import kind_of
 from rawcuda.errors import ArgumentError, ImageError
-from rawcuda.ptx.source import Source
+from rawcuda.ptx.source import BINARY_MAGIC, ELF_MAGIC, Source
 
-_ELF_MAGIC, _FATBIN_MAGIC = b"\x7fELF", b"\x50\xed\x55\xba"
 _CUDA_MACHINE = 190
 _SYMBOL_TABLE = 2
 _OBJECT, _FUNCTION, _IS_KERNEL = 1, 2, 0x10
@@ -38,12 +37,12 @@ def read_image(source: object) -> Source | Binary:
         name, data = "the image", bytes(source)
     else:
         raise ArgumentError(f"a module is loaded from a path or from bytes, got {kind_of(source)}")
-    if not data.startswith((_ELF_MAGIC, _FATBIN_MAGIC)):
+    if not data.startswith(BINARY_MAGIC):
         return Source(data, name)
 
     # The driver is given no length, and would read past the end of a file that was cut short.
     try:
-        cubins = [data] if data.startswith(_ELF_MAGIC) else list(_plain_cubins(data))
+        cubins = [data] if data.startswith(ELF_MAGIC) else list(_plain_cubins(data))
         symbols = dict(symbol for cubin in cubins for symbol in _symbols(cubin, name))
     except (struct.error, IndexError, OverflowError):
         raise ImageError(
@@ -60,7 +59,7 @@ def _plain_cubins(fatbin: bytes) -> Iterator[bytes]:
     while position < end:
         kind, header_size, size = struct.unpack_from("<H2xIQ", fatbin, position)
         content = _part(fatbin, position + header_size, size)
-        if kind == _FATBIN_CUBIN and content.startswith(_ELF_MAGIC):
+        if kind == _FATBIN_CUBIN and content.startswith(ELF_MAGIC):
             yield content
         position += max(header_size + size, 1)
 

@@ -56,6 +56,7 @@ class Resource:
         self.children: set[weakref.ref[Resource]] = set()
         self.fate = ""  # once closed, the rest of a sentence that begins with the label
         self.lease: Lease | None = Lease()
+        self.made_at = self.state.locate and self.state.locate()
 
         self._release = release = Release(self.lease, self.state.garbage.append)
         release.action, release.label, release.nbytes, release.waits = action, label, nbytes, waits
@@ -83,6 +84,8 @@ class Resource:
         if self.fate:
             return
         self.fate = fate or "was closed"
+        if self.state.locate:
+            self.fate += f" at {self.state.locate()} (and made at {self.made_at})"
         self.lease = None
         invalidate_all(self.children, fate or f"was closed with its {self.noun}")
 

@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from rawcuda.core.program import Placed, Program
 
 # A larger global is searched for moved pointers only if `point_to` has put one in it.
-_LARGEST_SEARCHED = 1 << 20
+LARGEST_SEARCHED = 1 << 20
 
 
 class Pointers:
@@ -81,12 +81,17 @@ class Pointers:
         return ticket or self.ticket_or_refusal()
 
     def dangling(self, slot: int, target: Buffer) -> ClosedError:
-        place = next(p for p in self._program.placed.values() if p.address <= slot < p.address + p.nbytes)
-        where = f" at offset {slot - place.address}" if place.nbytes > 8 else ""
         return ClosedError(
-            f"global {source_name(place.symbol).short!r}{where} points to {target._resource.label} "
+            f"{self._name_of(slot)} points to {target._resource.label} "
             f"that {target._resource.fate}; point it at a live one"
         )
+
+    def targets(self) -> list[Allocation]:
+        return [buffer._resource for buffer in self._targets.copy().values()]
+
+    def names_for(self, target: Allocation) -> list[str]:
+        slots = [slot for slot, buffer in self._targets.copy().items() if buffer._resource is target]
+        return [f"{self._name_of(slot)} of {self._program.name}" for slot in sorted(slots)]
 
     def reissue_ticket(self) -> None:
         while (ticket := self._current_ticket()) != self.ticket:
@@ -102,11 +107,14 @@ class Pointers:
         assert program, "callers hold the program"
         return program
 
+    def _name_of(self, slot: int) -> str:
+        place = next(p for p in self._program.placed.values() if p.address <= slot < p.address + p.nbytes)
+        where = f" at offset {slot - place.address}" if place.nbytes > 8 else ""
+        return f"global {source_name(place.symbol).short!r}{where}"
+
     def _current_ticket(self) -> object:
         program = self._owner()
-        return ticket_of(
-            program and program.lease, [buffer._resource for buffer in self._targets.copy().values()]
-        )
+        return ticket_of(program and program.lease, self.targets())
 
     def _search(self, doubtful: list[Buffer], just_written: range = range(0)) -> None:
         """Find where some targets are pointed to now, since kernels move pointers about."""
@@ -130,7 +138,7 @@ class Pointers:
         program = self._program
         for place in list(program.placed.values()):
             has_slot = any(place.address <= slot < place.address + place.nbytes for slot in self._targets)
-            if has_slot or (place.nbytes <= _LARGEST_SEARCHED and may_hold_pointers(place)):
+            if has_slot or (place.nbytes <= LARGEST_SEARCHED and may_hold_pointers(place)):
                 layout = Layout.packed(place.nbytes // 8, np.uint64)
                 yield place.address, transfer.read(program.state, Region(place.address, layout))
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import bisect
 import threading
 import weakref
+from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
@@ -50,6 +51,16 @@ class Registry:
             owned = self._owned[self._starts[index - 1]][0]() if index else None
         if owned and not owned.fate and owned.contains(address):
             return owned
-        others = (reference() for reference in self._others.copy())
-        found = [other for other in others if other and not other.fate and other.contains(address)]
+        found = [other for other in self.others() if other.contains(address)]
         return min(found, key=lambda other: other.nbytes, default=None)
+
+    def owned(self) -> list[Allocation]:
+        with self._lock:
+            return _live([self._owned[start][0] for start in self._starts])
+
+    def others(self) -> list[Allocation]:
+        return _live(self._others.copy())
+
+
+def _live(references: Iterable[weakref.ref[Allocation]]) -> list[Allocation]:
+    return [allocation for reference in references if (allocation := reference()) and not allocation.fate]

@@ -32,6 +32,8 @@ class ContextState:
         self.id = context_id
         self.process = os.getpid()
         self.fate = ""
+        # A driver that follows the program, as debug mode's does, can say where that is now.
+        self.locate: Callable[[], object] | None = getattr(self.cu.driver, "locate", None)
 
         self.registry = Registry()
         self.resident: dict[str, Owner[Resource]] = {}

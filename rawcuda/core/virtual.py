@@ -89,8 +89,14 @@ class Mapping:
         )
         self._cu.cuMemSetAccess(self.address, self.nbytes, raw.CUmemAccessDesc(location_of(device), flags), 1)
 
+    def unmap(self) -> None:
+        """Give up the memory, but not yet its addresses."""
+        nbytes, self.nbytes = self.nbytes, 0
+        if nbytes:
+            self._cu.cuMemUnmap(self.address, nbytes)
+
     def close(self) -> None:
-        self._cu.cuMemUnmap(self.address, self.nbytes)
+        self.unmap()
         self._cu.cuMemAddressFree(*self._reservation)
 
 

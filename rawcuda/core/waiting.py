@@ -52,11 +52,15 @@ def for_streams(
 
 
 def for_events(cu: raw.Api, events: Collection[object], timeout: float | None) -> None:
+    until_done(cu, "cuEventQuery", events, timeout)
+
+
+def until_done(cu: raw.Api, query: str, handles: Collection[object], timeout: float | None) -> None:
     if timeout is not None and not (isinstance(timeout, int | float) and timeout >= 0):
         raise ArgumentError(f"timeout is in seconds, zero or more, or None for no limit; got {timeout!r}")
     start = time.monotonic()
-    for event in events:
-        while not is_done(cu, "cuEventQuery", event):
+    for handle in handles:
+        while not is_done(cu, query, handle):
             waited = time.monotonic() - start
             if timeout is not None and waited >= timeout:
                 raise WaitTimeoutError(

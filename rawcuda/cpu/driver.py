@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import ctypes
 import os
 from collections.abc import Callable, Sequence
-from functools import cache
 from typing import Any
 
 from rawcuda import raw
@@ -13,8 +11,7 @@ from rawcuda.cpu import calls
 from rawcuda.cpu.status import StatusError
 from rawcuda.cpu.system import System
 from rawcuda.errors import ArgumentError
-from rawcuda.raw.declare import Declaration
-from rawcuda.raw.generated.functions import Functions
+from rawcuda.raw.arguments import declarations, reader
 
 _MOST_DEVICES = 64
 
@@ -38,26 +35,17 @@ class CpuDriver:
         self._system = System(int(count), memory_bytes)
 
     def resolve(self, symbol: str, version: int, argtypes: Sequence[Any] | None) -> Callable[..., int] | None:
-        declaration = _declarations().get((symbol, version))
+        declaration = declarations().get((symbol, version))
         if declaration is None:
             return None
         system, call = (
             self._system,
             calls.IMPLEMENTED.get(declaration.name) or calls.unsupported(declaration.name),
         )
-        converters = [_converter(argtype, is_ready=argtypes is None) for argtype in declaration.argtypes]
+        read = reader(declaration, is_bare=argtypes is None)
 
         def function(*arguments: Any) -> int:
-            if len(arguments) < len(converters):
-                raise TypeError(
-                    f"this function takes at least {len(converters)} arguments ({len(arguments)} given)"
-                )
-            values = []
-            for number, (convert, argument) in enumerate(zip(converters, arguments, strict=False), 1):
-                try:
-                    values.append(convert(argument))
-                except TypeError as error:
-                    raise ctypes.ArgumentError(f"argument {number}: TypeError: {error}") from None
+            values = read(arguments)
             if system.is_forked():  # before the lock, which another thread may have held at the fork
                 return raw.CUDA_ERROR_NOT_INITIALIZED
             with system.lock:
@@ -68,26 +56,3 @@ class CpuDriver:
                     return error.status
 
         return function
-
-
-@cache
-def _declarations() -> dict[tuple[str, int], Declaration]:
-    return {(d.symbol, d.version): d for d in vars(Functions).values() if isinstance(d, Declaration)}
-
-
-def _converter(argtype: Any, *, is_ready: bool) -> Callable[[Any], Any]:
-    """It takes what ctypes would. A `T*` arrives as a ctypes pointer, any other pointer as an address."""
-    if issubclass(argtype, ctypes._Pointer):
-        return lambda value: ctypes.cast(value if is_ready else argtype.from_param(value), argtype)
-
-    def convert(value: Any) -> Any:
-        if not is_ready:
-            argtype.from_param(value)
-        if issubclass(argtype, ctypes.c_void_p | ctypes.c_char_p):
-            return ctypes.cast(value, ctypes.c_void_p).value or 0
-        if issubclass(argtype, ctypes.Structure):
-            return value
-        value = getattr(value, "_as_parameter_", value)
-        return (value if isinstance(value, argtype) else argtype(value)).value
-
-    return convert

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import bisect
 import ctypes
 from collections import deque
 from collections.abc import Iterable
@@ -13,7 +12,7 @@ import numpy as np
 
 from rawcuda import raw
 from rawcuda.cpu.status import require
-from rawcuda.errors import counted
+from rawcuda.spans import NEAR_NULL, Span, SpanTable, nearest
 
 # An array with one value for each thread, or with one for all of them. Its dtype varies with the PTX type.
 Lanes: TypeAlias = Any
@@ -47,10 +46,7 @@ def host_bytes(address: int, nbytes: int) -> Lanes:
 
 
 @dataclass(eq=False)
-class Region:
-    start: int
-    nbytes: int
-    label: str
+class Region(Span):
     kind: Literal[
         "device",
         "pinned",
@@ -69,10 +65,6 @@ class Region:
     owner: object = None
     access: dict[int, int] | None = None  # of a mapping: each device's CU_MEM_ACCESS_FLAGS_*
 
-    @property
-    def end(self) -> int:
-        return self.start + self.nbytes
-
     def objection(self, device: int, *, writes: bool) -> str | None:
         """Why a device may not use it, peer access aside."""
         granted = raw.CU_MEM_ACCESS_FLAGS_PROT_READWRITE if self.access is None else self.access.get(device)
@@ -87,39 +79,25 @@ class Region:
         return self.store.bytes[first : first + nbytes]
 
 
-class RegionTable:
-    """Regions that do not overlap, by address."""
+class RegionTable(SpanTable[Region]):
+    """It remembers those that were removed lately."""
 
     def __init__(self, regions: Iterable[Region] = ()) -> None:
-        self.regions = sorted(regions, key=lambda region: region.start)
+        super().__init__(regions)
         self.freed: deque[Region] = deque(maxlen=_FREED_REMEMBERED)
-        self._starts = [region.start for region in self.regions]
         self._start_array: Lanes = None
 
-    def add(self, region: Region) -> Region:
-        place = bisect.bisect(self._starts, region.start)
-        self._starts.insert(place, region.start)
-        self.regions.insert(place, region)
+    def add(self, span: Region) -> Region:
         self._start_array = None
-        return region
+        return super().add(span)
 
-    def remove(self, region: Region) -> None:
-        place = bisect.bisect_left(self._starts, region.start)
-        del self._starts[place], self.regions[place]
-        self._start_array = region.store = region.owner = None
-        self.freed.append(region)
-
-    def find(self, address: int, nbytes: int = 1) -> Region | None:
-        """The region that holds all of a range."""
-        place = bisect.bisect(self._starts, address)
-        return self.regions[place - 1] if place and address + nbytes <= self.regions[place - 1].end else None
-
-    def overlaps(self, address: int, nbytes: int) -> bool:
-        place = bisect.bisect_left(self._starts, address + nbytes)
-        return place > 0 and self.regions[place - 1].end > address
+    def remove(self, span: Region) -> None:
+        super().remove(span)
+        self._start_array = span.store = span.owner = None
+        self.freed.append(span)
 
     def places(self, addresses: Lanes) -> Lanes:
-        """For each address, the place in `regions` of the last one that starts at or before it, or -1."""
+        """For each address, the place in `spans` of the last one that starts at or before it, or -1."""
         if self._start_array is None:
             self._start_array = np.array(self._starts, np.uint64)
         return np.searchsorted(self._start_array, addresses, "right") - 1
@@ -127,24 +105,18 @@ class RegionTable:
     def whereabouts(self, address: int, nbytes: int) -> str:
         """Where a range that no region holds is, such as "is 4 bytes past the end of ..."."""
         for region in reversed(self.freed):
-            if region.start <= address < region.end and not self.find(address):
-                return f"is {_into(address, region)}, which was freed"
+            if region.holds(address) and not self.find(address):
+                return f"{region.relation_to(address)}, which was freed"
         # A kernel's arguments are the newest region of all, and would be nearest to every wild address.
         candidates = [
-            r for r in self.regions if r.kind != "arguments" or 0 <= address - r.start < r.nbytes + 256
+            r for r in self.spans if r.kind != "arguments" or 0 <= address - r.start < r.nbytes + 256
         ]
-        if not candidates:
-            return "is in no allocation, and there are none"
-        nearest = min(candidates, key=lambda region: max(region.start - address, address - region.end))
-        if address < nearest.start:
-            return f"is {counted(nearest.start - address, 'byte')} before the start of {_named(nearest)}"
-        if address < nearest.end:
-            return f"runs {counted(address + nbytes - nearest.end, 'byte')} over the end of {_named(nearest)}"
-        return f"is {counted(address - nearest.end, 'byte')} past the end of {_named(nearest)}"
+        closest = nearest(candidates, address)
+        return closest.relation_to(address, nbytes) if closest else "is in no allocation, and there are none"
 
     def position(self, address: int) -> str:
         region = self.find(address)
-        return f"is {_into(address, region)}" if region else self.whereabouts(address, 1)
+        return region.relation_to(address) if region else self.whereabouts(address, 1)
 
 
 class AddressSpace(RegionTable):
@@ -163,17 +135,9 @@ class AddressSpace(RegionTable):
 
     def whereabouts(self, address: int, nbytes: int) -> str:
         relation = super().whereabouts(address, nbytes)
-        if address < 1 << 16:
+        if address < NEAR_NULL:
             return f"goes through a null pointer, and {relation}"
-        is_near_a_region = any(abs(address - region.start) < region.nbytes + 4096 for region in self.regions)
+        is_near_a_region = any(abs(address - region.start) < region.nbytes + 4096 for region in self.spans)
         if address not in DEVICE_ADDRESSES and address < 1 << 48 and not is_near_a_region:
             return f"looks like a host address, which a device cannot use, and {relation}"
         return relation
-
-
-def _into(address: int, region: Region) -> str:
-    return f"{counted(address - region.start, 'byte')} into {_named(region)}"
-
-
-def _named(region: Region) -> str:
-    return f"{region.label} ({counted(region.nbytes, 'byte')} at {region.start:#x})"

@@ -125,7 +125,7 @@ class System:
         context.is_destroyed = True
         for stream in (context.default_stream, *context.streams):
             stream.abandon()
-        for region in [region for region in self.space.regions if region.owner is context]:
+        for region in [region for region in self.space.spans if region.owner is context]:
             self.free(region)
         self.objects = {
             h: thing for h, thing in self.objects.items() if getattr(thing, "context", None) is not context

@@ -118,7 +118,7 @@ class Connection:
         """False if no daemon is there, or one is just leaving."""
         try:
             with os_errors(f"reach the keeper at {self.path}"):
-                self._channel = channel = wire.new_socket()
+                self._channel = channel = wire.Channel()
                 _every_connection.add(self)
                 channel.settimeout(PATIENCE_SECONDS)
                 try:

@@ -66,4 +66,5 @@ def _instruction(source: Source, found: re.Match[str], location: Location | None
         Name(found["guard"], negated=bool(found["negated"])) if found["guard"] else None,
         source.line_at(found.start("instruction")),
         location,
+        found.span("instruction"),
     )

@@ -4,9 +4,17 @@ from __future__ import annotations
 
 import bisect
 import re
+from collections.abc import Iterable, Mapping
 from functools import cached_property
+from typing import TYPE_CHECKING
 
 from rawcuda.errors import ImageError
+
+if TYPE_CHECKING:
+    from rawcuda.ptx.syntax import Instruction
+
+ELF_MAGIC = b"\x7fELF"
+BINARY_MAGIC = ELF_MAGIC, b"\x50\xed\x55\xba"  # a cubin's, and a fatbin's
 
 # An unclosed comment runs to the end, so that a file full of openers is still read in one pass.
 _STRING_OR_COMMENT = re.compile(r'"[^"\n]*+"|//[^\n]*+|/\*(?:[^*]++|\*(?!/))*+(?:\*/)?')
@@ -41,6 +49,15 @@ class Source:
             return self.text.encode()
         return re.sub(r"[^\S\n]", " ", self.text).replace("\0", "?").encode("ascii", "replace")
 
+    def edited(self, edits: Iterable[tuple[int, int, str]]) -> str:
+        """The code with some spans replaced, each by one line. Edits at one place keep their order."""
+        pieces: list[str] = []
+        position = 0
+        for start, end, text in sorted(edits, key=lambda edit: edit[0]):
+            pieces += self.code[position:start], text, "\n" * self.code.count("\n", start, end)
+            position = end
+        return "".join(pieces) + self.code[position:]
+
     def line_at(self, position: int) -> int:
         return bisect.bisect(self._line_starts, position)
 
@@ -49,6 +66,12 @@ class Source:
             return ""
         start = self._line_starts[line - 1]
         return " ".join(self.text[start : start + 200].partition("\n")[0].split())
+
+    def place_of(self, instruction: Instruction, files: Mapping[int, str]) -> str:
+        """`PTX line 52 (vector.cu:10): st.global.f32 [%rd7], %f4`"""
+        location = instruction.location
+        origin = f" ({files.get(location.file, '?')}:{location.line})" if location and location.line else ""
+        return f"PTX line {instruction.line}{origin}: {self.line_text(instruction.line).rstrip(';')}"
 
     def error(self, position: int, problem: str) -> ImageError:
         line = self.line_at(position)

@@ -66,6 +66,7 @@ class Instruction(NamedTuple):
     guard: Name | None
     line: int
     location: Location | None
+    span: tuple[int, int]  # in the module's text
 
 
 class Label(NamedTuple):

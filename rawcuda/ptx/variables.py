@@ -71,6 +71,7 @@ class Variable:
         self.shape = _shape(source, declarator, qualifiers)
         self.alignment = qualifiers.alignment or (_TYPE_BYTES[self.type] or 1) * qualifiers.lanes
         self._source = source
+        self._lengths_span = declarator.span(4)
         self._initializer_span: tuple[int, int] | None = None
 
     @property

@@ -44,7 +44,7 @@ class Api(Functions[None]):
     def __init__(self, driver: Driver) -> None:
         self.driver = driver
         self.unchecked = Unchecked(self)
-        self._failures = Failures(self._read_log)
+        self._failures = Failures(self)
 
     @cached_property
     def version(self) -> tuple[int, int]:
@@ -60,6 +60,13 @@ class Api(Functions[None]):
 
     def __repr__(self) -> str:
         return f"<driver API of {self.driver.location}>"
+
+    def _change_driver(self, driver: Driver) -> None:
+        """From now on, every function is bound anew, and from this driver."""
+        self.driver = driver
+        for table in (self, self.unchecked):
+            for name in vars(table).keys() & vars(Functions).keys():
+                delattr(table, name)
 
     def _bare(self, name: str) -> Callable[..., int]:
         """An unchecked function without `argtypes`, which cost more than the call itself.
@@ -78,6 +85,9 @@ class Api(Functions[None]):
     def _error(self, name: str, arguments: Sequence[object], status: int) -> CudaError:
         """The exception for a status that an unchecked or bare call has just returned."""
         return self._failures.describe(_declaration(name), arguments, status)
+
+    def _explain(self, address: object) -> str:
+        return self._failures.explainer.of_address(self, address)
 
     def _resolve(self, declaration: Declaration, argtypes: Sequence[Any] | None) -> Callable[..., int]:
         function = self.driver.resolve(declaration.symbol, declaration.version, argtypes)

@@ -6,12 +6,15 @@ import ctypes
 import os
 import re
 import threading
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
 
 from rawcuda.errors import CudaError, OutOfMemoryError
 from rawcuda.raw.declare import Declaration
 from rawcuda.raw.generated import constants
+
+if TYPE_CHECKING:
+    from rawcuda.raw.api import Api
 
 # After any of these the driver refuses all further work in the process.
 STICKY = frozenset(
@@ -45,30 +48,49 @@ _ADVICE = {
         "libcuda and the kernel module differ in version; after a driver update, reboot"
     ),
 }
+_ABOUT_ADDRESSES = (
+    constants.CUDA_ERROR_INVALID_VALUE,
+    constants.CUDA_ERROR_NOT_FOUND,
+    constants.CUDA_ERROR_HOST_MEMORY_NOT_REGISTERED,
+)
 _LOG_LINE = r"(?m)^\[[^]]*\]\[(?P<thread>\d+)\]\[\w+\]\[\w\] (?P<text>.*)$"
+
+
+class Explainer:
+    """Says what an address is. A higher layer puts its own in `Failures.explainer`."""
+
+    def of_address(self, api: Api, address: object) -> str:
+        return ""
+
+    def of_call(self, api: Api, declaration: Declaration, arguments: Sequence[object]) -> str:
+        """Of those addresses among the arguments that look wrong."""
+        return ""
 
 
 class Failures:
     """One driver's failures. It remembers the first kernel fault, which every later error repeats."""
 
-    def __init__(self, read_log: Callable[[], str]) -> None:
+    explainer = Explainer()
+
+    def __init__(self, api: Api) -> None:
         self.first_fault: str | None = None
-        self._read_log = read_log
+        self._api = api
         self._process = os.getpid()
 
     def describe(self, declaration: Declaration, arguments: Sequence[object], status: int) -> CudaError:
         name = status_name(status)
-        shown = map("{}={}".format, declaration.parameters, map(_show, declaration.argtypes, arguments))
-        summary = f"{declaration.name}({', '.join(shown)}) failed with {name}"
+        summary = f"{show_call(declaration, arguments)} failed with {name}"
 
         forked = os.getpid() != self._process or declaration.name == "cuInit"
         if status == constants.CUDA_ERROR_NOT_INITIALIZED and forked:
             # The log is left alone: its lock may have been held at the fork.
             return CudaError(f"{summary}. {_FORKED}", status, name)
-        reason = logged_reason(self._read_log(), declaration.symbol, status)
+        reason = logged_reason(self._api._read_log(), declaration.symbol, status)
         if reason not in (self.first_fault or ""):
             summary += f": {reason}"
         advice = self._fault_advice(summary) if status in STICKY else _ADVICE.get(status)
+        if status in _ABOUT_ADDRESSES:
+            advice = self.explainer.of_call(self._api, declaration, arguments)
         kind = OutOfMemoryError if status == constants.CUDA_ERROR_OUT_OF_MEMORY else CudaError
         return kind(f"{summary}. {advice}" if advice else summary, status, name)
 
@@ -103,7 +125,14 @@ def logged_reason(log: str, symbol: str, status: int) -> str:
     return "; ".join(reasons)
 
 
+def show_call(declaration: Declaration, arguments: Sequence[object]) -> str:
+    shown = map("{}={}".format, declaration.parameters, map(_show, declaration.argtypes, arguments))
+    return f"{declaration.name}({', '.join(shown)})"
+
+
 def _show(argtype: Any, value: object) -> str:
+    if isinstance(value, ctypes._Pointer) and value and issubclass(value._type_, ctypes._SimpleCData):
+        return f"&{_show(value._type_, value.contents)}"
     if isinstance(value, ctypes._SimpleCData) and not issubclass(argtype, ctypes._Pointer):
         value = value.value
     if value is None:

@@ -38,3 +38,17 @@ def load(driver: str | Driver | None = None) -> Api:
 def name_of(api: Api) -> str | None:
     """The name by which another process gets the same kind of driver, if it was loaded by name."""
     return next((name for name, driver in _named.items() if driver is api.driver), None)
+
+
+def loaded() -> list[Api]:
+    """Those that were loaded by name come first."""
+    return sorted(_apis.values(), key=lambda api: name_of(api) is None)
+
+
+def wrap_named(wrap: Callable[[Driver], Driver]) -> None:
+    """Put something in front of each driver that was loaded by name, even for those who have its `Api`."""
+    for driver in set(_named.values()):
+        api = _apis.pop(driver)
+        api._change_driver(wrapped := wrap(driver))
+        _apis[wrapped] = api
+        _named.update({name: wrapped for name in _named if _named[name] is driver})

@@ -8,7 +8,7 @@ from importlib import metadata
 from pathlib import Path
 
 import rawcuda
-from tools.benchmark import cpu, keeper, launch, startup, trees
+from tools.benchmark import cpu, debug, keeper, launch, startup, trees
 
 BENCHMARKS = {
     "launch": launch.run,
@@ -20,6 +20,7 @@ BENCHMARKS = {
     "pitch": trees.run_pitch,
     "keeper": keeper.run_get,
     "daemon": keeper.run_daemon,
+    "debug": debug.run,
     "cpu": cpu.run,
 }
 

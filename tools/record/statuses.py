@@ -12,7 +12,7 @@ import warnings
 from ctypes import c_int, c_size_t, c_uint, c_ulonglong, c_void_p
 from typing import Any
 
-from rawcuda import raw
+from rawcuda import KernelError, raw
 
 HEADER = b".version 8.0\n.target sm_50\n.address_size 64\n"
 MODULE = (
@@ -61,7 +61,11 @@ class Interview:
         self.memory = 0
 
     def ask(self, situation: str, name: str, *arguments: Any) -> None:
-        self.answers[f"{name}: {situation}"] = raw.CUresult(getattr(self.cu.unchecked, name)(*arguments)).name
+        try:
+            status = getattr(self.cu.unchecked, name)(*arguments)
+        except KernelError as error:  # in debug mode
+            status = error.code
+        self.answers[f"{name}: {situation}"] = raw.CUresult(status).name
 
     def alloc(self) -> int:
         self.cu.cuMemAlloc(address := raw.CUdeviceptr(), 1024)

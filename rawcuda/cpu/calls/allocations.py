@@ -114,7 +114,9 @@ def cuMemFreeHost(system: System, address: int) -> None:
 def cuMemHostRegister(system: System, address: int, nbytes: int, flags: int) -> None:
     context = system.context()
     require(address and nbytes and flags < 16 and address not in DEVICE_ADDRESSES)
-    require(not system.space.overlaps(address, nbytes), status=raw.CUDA_ERROR_HOST_MEMORY_ALREADY_REGISTERED)
+    require(
+        not system.space.overlapping(address, nbytes), status=raw.CUDA_ERROR_HOST_MEMORY_ALREADY_REGISTERED
+    )
     offset = address % 8
     store = Store(host_bytes(address - offset, offset + nbytes))
     system.space.add(

@@ -21,9 +21,8 @@ from rawcuda.cpu.status import StatusError, require
 from rawcuda.cpu.system import COMPUTE_CAPABILITY, PTX_VERSION, Context, System
 from rawcuda.errors import ImageError
 from rawcuda.ptx import Variable
-from rawcuda.ptx.source import Source
+from rawcuda.ptx.source import BINARY_MAGIC, Source
 
-_BINARY_MAGIC = (b"\x7fELF", b"\x50\xed\x55\xba")
 _CONSTANT_BYTES = 64 << 10
 _ARCHITECTURE = COMPUTE_CAPABILITY[0] * 10 + COMPUTE_CAPABILITY[1]
 
@@ -189,7 +188,7 @@ def _load(system: System, context: Context, image: bytes) -> int:
 def _checked_source(image: bytes) -> Source:
     """Refuse all that a GPU's driver does, though `Source` could read it."""
     require(
-        not image.startswith(_BINARY_MAGIC), "the CPU driver runs only PTX", raw.CUDA_ERROR_NO_BINARY_FOR_GPU
+        not image.startswith(BINARY_MAGIC), "the CPU driver runs only PTX", raw.CUDA_ERROR_NO_BINARY_FOR_GPU
     )
     opening = re.match(rb"(?:\s++|//[^\n]*+|/\*.*?\*/)*+\.version\s+(\d{1,4})\.(\d{1,4})", image, re.DOTALL)
     if opening is None:

@@ -36,7 +36,7 @@ def cuMemAddressReserve(
     )
     alignment = max(alignment, GRANULARITY)
     is_free = hint in HINTED_ADDRESSES and hint + nbytes in HINTED_ADDRESSES and hint % alignment == 0
-    if nbytes < _LEAST_HINTED or not is_free or system.reservations.overlaps(hint, nbytes):
+    if nbytes < _LEAST_HINTED or not is_free or system.reservations.overlapping(hint, nbytes):
         hint = system.space.reserve(nbytes, alignment=alignment)
     put(address, system.reservations.add(Region(hint, nbytes, "a reservation", "device")).start)
 
@@ -48,7 +48,7 @@ def cuMemAddressFree(system: System, address: int, nbytes: int) -> None:
         reservation and (reservation.start, reservation.nbytes) == (address, nbytes),
         "it is no whole reservation",
     )
-    require(not system.space.overlaps(address, nbytes), "memory is still mapped there")
+    require(not system.space.overlapping(address, nbytes), "memory is still mapped there")
     assert reservation
     system.reservations.remove(reservation)
 
@@ -99,7 +99,7 @@ def cuMemMap(system: System, address: int, nbytes: int, offset: int, handle: int
     physical = _physical(system, handle)
     require(not flags and address % GRANULARITY == 0 and system.reservations.find(address, nbytes))
     require((offset, nbytes) == (0, physical.nbytes), "memory is mapped whole", raw.CUDA_ERROR_NOT_SUPPORTED)
-    require(not system.space.overlaps(address, nbytes), "memory is mapped there already")
+    require(not system.space.overlapping(address, nbytes), "memory is mapped there already")
     physical.uses += 1
     system.space.add(
         Region(address, nbytes, "a mapping", "mapped", physical.store, 0, physical.device, physical, {})

@@ -128,7 +128,7 @@ def _in_any_regions(wave: Wave, access: Access, addresses: Lanes, pick: Lanes) -
     batch = wave.batch
     table = batch.launch.shared if access.space == "shared" else batch.launch.host.space
     places, which = np.unique(table.places(addresses), return_inverse=True)
-    regions = [table.regions[place] for place in places.tolist()]
+    regions = [table.spans[place] for place in places.tolist()]
     starts, sizes = (
         np.array(column, np.uint64)[which]
         for column in zip(*((r.start, r.nbytes) for r in regions), strict=True)

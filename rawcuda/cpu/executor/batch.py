@@ -14,6 +14,7 @@ from rawcuda.cpu.executor.wave import FRAME_END, FaultError, Frame, Wave
 from rawcuda.cpu.memory import Lanes, Store
 from rawcuda.cpu.status import StatusError
 from rawcuda.ptx.syntax import Instruction
+from rawcuda.spans import thread_of
 
 if TYPE_CHECKING:
     from rawcuda.cpu.executor.grid import Launch
@@ -94,7 +95,7 @@ class Batch:
     def failure(self, fault: FaultError, instruction: Instruction) -> StatusError:
         kernel = self.launch.kernel
         block, thread = self.coordinates(fault.lane)
-        where = f"kernel {kernel.name}, block {block}, thread {thread}"
+        where = thread_of(kernel.name, block, thread)
         return StatusError(fault.status, f"{where}: {fault}, at {kernel.program.place_of(instruction)}")
 
     def coordinates(self, lane: int) -> tuple[tuple[int, ...], tuple[int, ...]]:

@@ -23,7 +23,7 @@ from rawcuda.ptx.syntax import Block, Directive, Instruction, Label
 if TYPE_CHECKING:
     from rawcuda.cpu.executor.program import Program
 
-_RETURN = Instruction("ret", (), (), None, 0, None)
+_RETURN = Instruction("ret", (), (), None, 0, None, (0, 0))
 
 
 class Lowering:

@@ -95,13 +95,7 @@ class Program:
         return found
 
     def place_of(self, instruction: Instruction) -> str:
-        """`PTX line 52 (vector.cu:10): st.global.f32 [%rd7], %f4`"""
-        origin = ""
-        if instruction.location and instruction.location.line:
-            origin = (
-                f" ({self.description.files.get(instruction.location.file, '?')}:{instruction.location.line})"
-            )
-        return f"PTX line {instruction.line}{origin}: {self.source.line_text(instruction.line).rstrip(';')}"
+        return self.source.place_of(instruction, self.description.files)
 
     def _initialise(self, variable: Variable, region: Region, scope: Scope) -> None:
         def number(value: int | float | Name) -> int | float:

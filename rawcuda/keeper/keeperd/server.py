@@ -57,7 +57,7 @@ class Server:
     def _listen(self) -> None:
         if self._path.is_socket():  # a stale one, since we have the lock
             self._path.unlink()
-        self._listener = wire.new_socket()
+        self._listener = wire.Channel()
         self._listener.bind(str(self._path))
         self._listener.listen(MOST_CLIENTS)
         self._listener.setblocking(False)

@@ -30,9 +30,14 @@ class RefusalError(Exception):
         return {"error": self.code, "message": str(self)}
 
 
-def new_socket() -> socket.socket:
+class Channel(socket.socket):
     """Packets keep their bounds, so there is no framing, and no half of a message to wait for."""
-    return socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+
+    def __init__(self) -> None:
+        super().__init__(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+
+    def __del__(self) -> None:
+        self.close()  # one is meant to last until exit, which is no cause for a ResourceWarning
 
 
 def encode(message: Message) -> bytes:

@@ -97,7 +97,7 @@ def _is_in_space(site: Site) -> Step:
         table = wave.batch.launch.host.space
         places, which = np.unique(table.places(addresses), return_inverse=True)
         spaces = [
-            {"constant": "const", "arguments": "param"}.get(table.regions[p].kind, "global") for p in places
+            {"constant": "const", "arguments": "param"}.get(table.spans[p].kind, "global") for p in places
         ]
         return (np.array(spaces) == space)[which] & ~(inside["shared"] | inside["local"])
 

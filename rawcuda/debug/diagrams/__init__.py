@@ -1,0 +1,63 @@
+"""`rawcuda.diagram`: what points to what, with the host on one side and the device on the other."""
+
+from __future__ import annotations
+
+import shutil
+import subprocess
+import sys
+
+from rawcuda.debug.diagrams import as_dot, as_text
+from rawcuda.debug.diagrams.boxes import Box
+from rawcuda.debug.diagrams.walk import Walk
+from rawcuda.errors import ArgumentError, DriverError
+
+
+class Diagram:
+    """A snapshot. `str()` gives it as text, and a notebook shows it as a picture if Graphviz is installed."""
+
+    def __init__(self, boxes: list[Box]) -> None:
+        self._boxes = boxes
+
+    def dot(self) -> str:
+        """In Graphviz's language."""
+        return as_dot.render(self._boxes)
+
+    def svg(self) -> str:
+        """This needs Graphviz's program `dot`."""
+        if not shutil.which("dot"):
+            raise DriverError(
+                "a picture needs Graphviz's `dot` on the PATH; print() shows the diagram as text"
+            )
+        done = subprocess.run(
+            ["dot", "-Tsvg"], input=self.dot(), capture_output=True, encoding="utf-8", check=False
+        )
+        if done.returncode:
+            raise DriverError(f"Graphviz could not draw the diagram: {done.stderr.strip()}")
+        return done.stdout
+
+    def __repr__(self) -> str:
+        return as_text.render(self._boxes)
+
+    def _repr_svg_(self) -> str | None:
+        return self.svg() if shutil.which("dot") else None
+
+
+def diagram(*things: object, most_boxes: int = 24, most_rows: int = 8, **named: object) -> Diagram:
+    """Draw buffers, trees, globals, modules, addresses or all of a context, as the device has them now.
+
+    Each is shown under its keyword, or else under the name of the caller's variable.
+    """
+    if not all(isinstance(limit, int) and limit > 1 for limit in (most_boxes, most_rows)):
+        raise ArgumentError(
+            f"most_boxes and most_rows each take 2 or more, got {most_boxes!r} and {most_rows!r}"
+        )
+    if not things and not named:
+        raise ArgumentError("diagram takes what to draw, such as a tree, a module or a context")
+    caller = sys._getframe(1)
+    names = {
+        id(value): name
+        for name, value in (caller.f_globals | dict(caller.f_locals)).items()
+        if name[:1].isalpha()
+    }
+    handles = [*((names.get(id(thing), ""), thing) for thing in things), *named.items()]
+    return Diagram(Walk(most_boxes, most_rows).from_handles(handles))

@@ -1,0 +1,66 @@
+"""All the memory that rawcuda's objects stand for, in any number of contexts."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import re
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+
+from rawcuda import raw
+from rawcuda.core.allocation import Allocation
+from rawcuda.core.lifetime import Resource
+from rawcuda.core.program import Program
+from rawcuda.core.state import STATES, ContextState
+from rawcuda.errors import Error
+from rawcuda.ptx.names import source_name
+from rawcuda.spans import Span
+
+
+@dataclass(eq=False)
+class Item(Span):
+    kind: str
+    state: ContextState
+    memory: Allocation | None  # None for a global
+
+
+def states_of(apis: Iterable[raw.Api]) -> list[ContextState]:
+    states = [state for state in list(STATES.values()) if state.process == os.getpid() and not state.fate]
+    return [state for api in apis for state in reversed(states) if state.cu is api]
+
+
+def items(state: ContextState) -> Iterator[Item]:
+    for memory in (*state.registry.owned(), *state.registry.others()):
+        if not memory.is_global:
+            yield item_for(memory)
+    for program in programs(state):
+        with contextlib.suppress(Error):  # after a fault the driver no longer says where globals are
+            for place in list(program.placed.values()):
+                label = f"global {source_name(place.symbol).short!r} of {program.name}"
+                yield Item(place.address, place.nbytes, label, "global", state, None)
+
+
+def item_for(memory: Allocation) -> Item:
+    kind = "global" if memory.is_global else "kept" if memory.origin else "buffer"
+    label = re.sub(r" \((.*)\)$", r" of \1", memory.label)  # a span's own parentheses follow it
+    label = f"{memory.origin.description}, {label}" if memory.origin else label
+    return Item(memory.address, memory.nbytes, label, kind, memory.state, memory)
+
+
+def programs(parent: ContextState | Resource) -> Iterator[Program]:
+    for reference in parent.children.copy():
+        if (child := reference()) and not child.fate:
+            yield from [child] if isinstance(child, Program) else programs(child)
+
+
+def holders(memory: Allocation) -> list[str]:
+    """What keeps it alive, Python's own references aside."""
+    state = memory.state
+    names = [name for ref in memory.holders.copy() if (holder := ref()) for name in holder.names_for(memory)]
+    names += (
+        f"ctx.resident[{name!r}]"
+        for name, entry in state.resident.copy().items()
+        if entry._resource is memory
+    )
+    return sorted(names) + ["its detached address"] * (memory in state.detached)

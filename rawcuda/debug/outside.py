@@ -1,0 +1,52 @@
+"""What the driver and the operating system know of an address. Asking changes nothing."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+from dataclasses import dataclass
+from pathlib import Path
+
+from rawcuda import raw
+from rawcuda.spans import Span
+
+_LABELS = {"device": "device memory", "managed": "managed memory", "pinned": "pinned host memory"}
+
+
+@dataclass(eq=False)
+class Known(Span):
+    kind: str
+    device: int
+    context: int | None  # its id; mapped and pooled memory has none
+
+
+def known_to_driver(cu: raw.Api, address: int) -> Known | None:
+    """It needs no current context."""
+
+    def attribute(code: int) -> int | None:
+        failed = cu.unchecked.cuPointerGetAttribute(ctypes.byref(value := ctypes.c_uint64()), code, address)
+        return None if failed else value.value
+
+    memory_type = attribute(raw.CU_POINTER_ATTRIBUTE_MEMORY_TYPE)
+    if not memory_type:
+        return None
+    kind = "pinned" if memory_type == raw.CU_MEMORYTYPE_HOST else "device"
+    kind = "managed" if attribute(raw.CU_POINTER_ATTRIBUTE_IS_MANAGED) else kind
+    start, nbytes, device, handle = (
+        attribute(getattr(raw, f"CU_POINTER_ATTRIBUTE_{name}")) or 0
+        for name in ("RANGE_START_ADDR", "RANGE_SIZE", "DEVICE_ORDINAL", "CONTEXT")
+    )
+    context = ctypes.c_ulonglong()
+    has_context = handle and not cu.unchecked.cuCtxGetId(handle, context)
+    return Known(start, nbytes, _LABELS[kind], kind, device, context.value if has_context else None)
+
+
+def host_mapping(address: int) -> Span | None:
+    """The readable host memory around an address. Only Linux tells."""
+    with contextlib.suppress(OSError):
+        for line in Path("/proc/self/maps").read_bytes().splitlines():
+            span, permissions = line.split()[:2]
+            start, end = (int(part, 16) for part in span.split(b"-"))
+            if start <= address < end and permissions.startswith(b"r"):
+                return Span(start, end - start, "ordinary host memory")
+    return None
