@@ -11,6 +11,7 @@ from rawcuda.core.device import Device
 from rawcuda.errors import AddressError, DriverError
 
 _DESCRIPTOR = raw.CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR
+_SPARE_TRIES = 16
 
 
 def granularity(device: Device, *, shareable: bool = False) -> int:
@@ -69,15 +70,10 @@ class Mapping:
         read_only: bool = False,
     ) -> None:
         self._cu = cu = device._cu
-        cu.cuMemAddressReserve(start := raw.CUdeviceptr(), reserved_bytes, 0, at, 0)
-        self.address, self.nbytes, self.read_only = start.value, nbytes, read_only
+        self.address, self.nbytes, self.read_only = _reserve(device, reserved_bytes, at), nbytes, read_only
         self._reservation = self.address, reserved_bytes
         with ExitStack() as undo:
             undo.callback(cu.unchecked.cuMemAddressFree, *self._reservation)
-            if at and self.address != at:  # to the driver it is only a hint
-                raise AddressError(
-                    f"something else in this process has addresses in {at:#x} to {at + reserved_bytes:#x}"
-                )
             cu.cuMemMap(self.address, nbytes, 0, handle, 0)
             undo.callback(cu.unchecked.cuMemUnmap, self.address, nbytes)
             self.open_to(device)
@@ -98,6 +94,18 @@ class Mapping:
     def close(self) -> None:
         self.unmap()
         self._cu.cuMemAddressFree(*self._reservation)
+
+
+def _reserve(device: Device, nbytes: int, at: int) -> int:
+    """To the driver `at` is a hint. Driver 580 first uses any hole that it has, so those are plugged."""
+    cu = device._cu
+    with ExitStack() as plugs:
+        for _ in range(device.total_bytes // nbytes + _SPARE_TRIES):
+            cu.cuMemAddressReserve(start := raw.CUdeviceptr(), nbytes, 0, at, 0)
+            if at in (0, start.value):
+                return start.value
+            plugs.callback(cu.unchecked.cuMemAddressFree, start.value, nbytes)
+    raise AddressError(f"something else in this process has addresses in {at:#x} to {at + nbytes:#x}")
 
 
 def location_of(device: Device) -> raw.CUmemLocation:

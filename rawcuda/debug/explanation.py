@@ -94,7 +94,7 @@ def _explained(value: Any, apis: Sequence[raw.Api]) -> Explanation:
     subject, number = _number_in(value)
     if number is None:
         return Explanation("other", f"{subject} holds no address")
-    found = Survey(apis).identify(number % 2**64)
+    found = Survey(apis).identify(number % 2**64, was_float32=isinstance(value, np.float32))
     return _from(found, number % 2**64, f"{subject} {found}")
 
 

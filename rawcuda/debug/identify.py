@@ -50,13 +50,14 @@ class Survey:
         self._items = [item for state in inventory.states_of(apis) for item in inventory.items(state)]
         self._ledgers: list[Ledger] = [api.driver.ledger for api in apis if hasattr(api.driver, "ledger")]
 
-    def identify(self, address: int, nbytes: int = 1) -> Finding:
+    def identify(self, address: int, nbytes: int = 1, *, was_float32: bool = False) -> Finding:
         if not address:
             return Finding("null", "is a null pointer")
         found = (
             self._ours(address, nbytes) or self._recorded(address, nbytes) or self._outside(address, nbytes)
         )
-        if found.kind in self.DEVICE_KINDS:
+        # An address that was rounded may well land in other memory, though seldom at its very start.
+        if found.kind in self.DEVICE_KINDS and found.span and found.span.start == address and not was_float32:
             return found
         live = [*self._items, *(b.usable for ledger in self._ledgers for b in ledger.live_blocks())]
         likely = [*stories.mangled_addresses(address, live)]
@@ -66,12 +67,7 @@ class Survey:
 
     def _ours(self, address: int, nbytes: int) -> Finding | None:
         inside = [item for item in self._items if item.holds(address) or item.start == address]
-        if not inside:
-            return None
-        found = of_item(inside[0], address, nbytes if inside[0].nbytes else 0)
-        # An address that was rounded may well land in some other buffer.
-        rounded = () if address == inside[0].start else tuple(stories.mangled_addresses(address, self._items))
-        return found._replace(stories=rounded)
+        return of_item(inside[0], address, nbytes if inside[0].nbytes else 0) if inside else None
 
     def _recorded(self, address: int, nbytes: int) -> Finding | None:
         for ledger in self._ledgers:

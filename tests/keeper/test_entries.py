@@ -196,11 +196,9 @@ def test_threads_share_a_keeper(keeper):
         assert list(pool.map(work, range(48))) == list(range(-1, 47))
 
 
-def test_holes_in_the_drivers_own_addresses_do_not_draw_an_entry_away(cu, ctx, keeper):
-    _before, hole, _after = (ctx.alloc(200 << 20, np.uint8) for _ in range(3))
-    hole.close()
-    cu.cuMemAddressReserve(start := raw.CUdeviceptr(), 1 << 30, 0, 0, 0)
-    cu.cuMemAddressFree(start, 1 << 30)
+def test_holes_in_the_drivers_own_addresses_do_not_draw_an_entry_away(ctx, keeper):
+    hole, _small = ctx.alloc(514 << 20, np.uint8), [ctx.alloc(2 << 20, np.uint8) for _ in range(40)]
+    hole.close()  # some of the small ones share its block of addresses, which therefore stays
     for mebibytes in (1, 31, 33, 64, 65, 130):
         with keeper.create(str(mebibytes), mebibytes << 20, np.uint8) as draft:
             draft[-1:].fill(mebibytes)

@@ -25,6 +25,7 @@ from rawcuda.core.values import Array, kind_of
 from rawcuda.debug import inventory
 from rawcuda.debug.diagrams.boxes import Box, Row
 from rawcuda.debug.identify import Survey
+from rawcuda.debug.outside import host_mapping
 from rawcuda.errors import ArgumentError, counted
 from rawcuda.ptx.names import source_name
 from rawcuda.raw import loader
@@ -194,7 +195,7 @@ class Walk:
             else region
         )
         first = _read(memory, *corner).ravel()
-        if layout.dtype == np.uint64 and len(layout.shape) == 1 and _are_likely_addresses(first).any():
+        if layout.dtype == np.uint64 and len(layout.shape) == 1 and any(map(_is_address, first.tolist())):
             return self._items("", PointerTo(None), layout.shape[0], memory, region.address, False)
         return [Row("", _numbers(first, layout.nbytes // layout.dtype.itemsize))]
 
@@ -262,6 +263,11 @@ def _read(owner: Allocation | Program, address: int, layout: Layout) -> Array:
 
 def _are_likely_addresses(words: Any) -> Any:
     return (words >= _LEAST_LIKELY_ADDRESS) & (words < 1 << 57)
+
+
+def _is_address(word: int) -> bool:
+    """A program that is not position-independent has its heap at low addresses."""
+    return bool(_are_likely_addresses(word) or host_mapping(word))
 
 
 def _numbers(first: Array, count: int) -> str:

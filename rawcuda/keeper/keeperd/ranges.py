@@ -16,7 +16,7 @@ from .wire import RefusalError
 
 # Far from where Linux puts programs, heaps and mappings, and so from the driver's own addresses.
 REGION = range(0x2000_0000_0000, 0x2800_0000_0000)
-# Driver 580 ignores the address that a small reservation asks for, so clients reserve whole slots.
+# Clients reserve whole slots, since the driver puts what is smaller in one of its own holes.
 SLOT = 64 << 20
 
 _OFD_GETLK, _OFD_SETLK = 36, 37  # not every build of Python names them
