@@ -21,6 +21,7 @@ from rawcuda.errors import (
     BoundsError,
     CleanupWarning,
     ClosedError,
+    CompileError,
     CudaError,
     DriverError,
     Error,
@@ -35,7 +36,11 @@ from rawcuda.errors import (
 
 # Names whose modules are imported on first use.
 _LATE = {
+    "CapturedLaunch": "core.graph",
+    "Graph": "core.graph",
     "Keeper": "keeper.client",
+    "Pool": "core.pool",
+    "compile_ptx": "nvrtc",
     "debug": "debug",
     "diagram": "debug.diagrams",
     "explain": "debug.explanation",
@@ -43,9 +48,12 @@ _LATE = {
 
 if TYPE_CHECKING:
     from rawcuda import debug
+    from rawcuda.core.graph import CapturedLaunch, Graph
+    from rawcuda.core.pool import Pool
     from rawcuda.debug.diagrams import diagram
     from rawcuda.debug.explanation import explain
     from rawcuda.keeper.client import Keeper
+    from rawcuda.nvrtc import compile_ptx
 else:
 
     def __getattr__(name: str) -> object:
@@ -65,8 +73,10 @@ __all__ = [
     "ArgumentError",
     "BoundsError",
     "Buffer",
+    "CapturedLaunch",
     "CleanupWarning",
     "ClosedError",
+    "CompileError",
     "Context",
     "CudaError",
     "Device",
@@ -74,6 +84,7 @@ __all__ = [
     "Error",
     "Event",
     "Global",
+    "Graph",
     "ImageError",
     "Keeper",
     "KeeperError",
@@ -82,9 +93,11 @@ __all__ = [
     "Module",
     "NameTakenError",
     "OutOfMemoryError",
+    "Pool",
     "Stream",
     "SymbolError",
     "WaitTimeoutError",
+    "compile_ptx",
     "debug",
     "devices",
     "diagram",

@@ -37,6 +37,10 @@ class ImageError(Error, ValueError):
     """Input that is not well-formed PTX, cubin or fatbin."""
 
 
+class CompileError(Error, ValueError):
+    """CUDA C++ that NVRTC refused. The message has the compiler's log."""
+
+
 class DriverError(Error, RuntimeError):
     """A driver that is missing, unusable, or too old for what was asked."""
 

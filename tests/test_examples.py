@@ -13,13 +13,16 @@ LAST_LINES = {
     "pointer_between_calls": "the second found a (48, 64) image there, whose last pixel is now 61420.0",
     "pointer_in_global": "after 100 steps every element is 300.0",
     "keeper_on_dask": "each node uploaded once",
+    "triton_on_torch": "the Triton kernel's result matches",
     "resident_matrix_across_processes": "the product sums to 3.3",
     "resident_matrix": "the product sums to 3.3",
 }
 
 
 @pytest.mark.parametrize("example", sorted(ROOT.glob("examples/*.py")), ids=lambda path: path.stem)
-def test_an_example_runs_from_anywhere(cu, example, tmp_path):
+def test_an_example_runs_from_anywhere(on_gpu, example, tmp_path):
+    if "triton" in example.stem and not (on_gpu and find_spec("torch") and find_spec("triton")):
+        pytest.skip("needs a GPU, PyTorch and Triton")
     if "Keeper" in example.read_text() and sys.platform != "linux":
         pytest.skip("needs Linux")
     if "dask" in example.stem and not find_spec("distributed"):

@@ -6,15 +6,15 @@ import gc
 import operator
 import weakref
 from collections.abc import Callable, Iterable
-from ctypes import c_size_t
+from ctypes import byref, c_size_t, c_uint64
 from functools import partial
 from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
 import numpy as np
 
 from rawcuda import raw
-from rawcuda.core.collector import collect
-from rawcuda.core.layout import Layout
+from rawcuda.core.collector import collect, reclaim
+from rawcuda.core.layout import Layout, traits_of
 from rawcuda.core.lifetime import Resource
 from rawcuda.core.state import ContextState
 from rawcuda.core.values import kind_of, unwrapped
@@ -84,14 +84,17 @@ class Allocation(Resource):
         global_name: str = "",
         origin: Origin | None = None,
         read_only: bool = False,
+        release: Callable[[], None] | None = None,
+        host_address: int | None = None,
     ) -> None:
         self.address = address
         self.layout = layout
         self.is_global = bool(global_name)
         self.origin = origin
         self.read_only = read_only
-        rows = layout.rows
-        self.nbytes = layout.nbytes // rows.nbytes * rows.pitch if rows else layout.nbytes
+        self.host_address = host_address  # if the host can use it too
+        self.traits = traits_of(layout)
+        self.nbytes = self.traits.span
         self.holders: set[weakref.ref[Holder]] = set()
         self.contents: Contents | None = None
         self.targets: tuple[Allocation, ...] = ()
@@ -99,14 +102,19 @@ class Allocation(Resource):
         state = parent.state
         super().__init__(
             parent,
-            f"global {global_name!r}" if global_name else f"a buffer ({layout})",
-            partial(_free, state, address) if owned else origin.release if origin else None,
+            f"global {global_name!r}" if global_name else self.traits.label,
+            partial(_free, state, address) if owned else origin.release if origin else release,
             needs=needs,
-            waits=owned or origin is not None or needs is not None,
+            waits=bool(owned or origin or release) or needs is not None,
             nbytes=self.nbytes,
         )
-        (state.registry.add_owned if owned else state.registry.add_other)(self)
-        self.reissue_ticket()
+        if owned:
+            state.registry.add_owned(address, self.nbytes, weakref.ref(self))
+        else:
+            state.registry.add_other(self)
+        self.ticket = (self.lease,)
+        if self.lease is None:  # its context was closed meanwhile
+            self.ticket = None
 
     def add_holder(self, holder: Holder) -> None:
         self.holders.add(weakref.ref(holder, self.holders.discard))
@@ -142,6 +150,14 @@ class Allocation(Resource):
             self.point_to(living)
         return ticket
 
+    def open_to(self, peer: ContextState) -> None:
+        """Let a context on another device reach it. That context is current."""
+        if self.origin:
+            self.origin.open_to(peer.device)
+        else:
+            already = [raw.CUDA_ERROR_PEER_ACCESS_ALREADY_ENABLED]
+            peer.cu._succeeds("cuCtxEnablePeerAccess", self.state.handle, 0, unless=already)
+
     def contains(self, address: int) -> bool:
         return self.address <= address < self.address + max(self.nbytes, 1)
 
@@ -166,23 +182,30 @@ def ticket_of(lease: object, targets: Iterable[Allocation]) -> object:
 def allocate(context: Resource, layout: Layout, pitched: bool) -> Allocation:
     if pitched and len(layout.shape) < 2:
         raise ArgumentError(f"only a buffer with rows can be pitched, and {layout} has none")
-    if layout.nbytes >> 63:
-        raise ArgumentError(f"{layout} needs more bytes than an address can count")
-    address, pitch = raw.CUdeviceptr(), c_size_t()
+    state, nbytes = context.state, checked_size(layout)
     with context.use() as cu:
-        if pitched and layout.nbytes:
-            width, height = layout.row_bytes, layout.nbytes // layout.row_bytes
-            with_room(context.state, layout, partial(cu.cuMemAllocPitch, address, pitch, width, height, 16))
-            layout = layout.with_pitch(pitch.value)
-        else:
+        if pitched and nbytes:
+            address, pitch, width = raw.CUdeviceptr(), c_size_t(), layout.row_bytes
+            with_room(state, layout, partial(cu.cuMemAllocPitch, address, pitch, width, nbytes // width, 16))
+            return Allocation(context, address.value, layout.with_pitch(pitch.value), owned=True)
+        if not (block := reclaim(state, nbytes)):
             # The driver refuses 0 bytes. With one, an empty buffer has an address like any other.
-            with_room(context.state, layout, partial(cu.cuMemAlloc, address, layout.nbytes or 1))
-        return Allocation(context, address.value, layout, owned=True)
+            with_room(state, layout, partial(cu.cuMemAlloc, address := raw.CUdeviceptr(), nbytes or 1))
+            block = address.value
+        memory = Allocation(context, block, layout, owned=True)
+        memory._release.block = block
+        return memory
+
+
+def checked_size(layout: Layout) -> int:
+    if (nbytes := layout.nbytes) >> 63:
+        raise ArgumentError(f"{layout} needs more bytes than an address can count")
+    return nbytes
 
 
 def adopt(context: Resource, address: int, layout: Layout) -> Allocation:
     with context.use() as cu:
-        whole = _driver_range(cu, address)
+        whole = driver_range(cu, address)
         if whole.start != address:
             raise ArgumentError(
                 f"{address:#x} is {counted(address - whole.start, 'byte')} into an allocation. "
@@ -201,10 +224,10 @@ def wrap(context: Resource, address: int, layout: Layout, owner: object) -> Allo
     """Memory that `owner` frees. With no owner, it is merely borrowed."""
     with context.use() as cu:
         # Memory that was mapped piece by piece is several ranges to the driver.
-        end = _driver_range(cu, address).stop if layout.nbytes else address
+        end = driver_range(cu, address).stop if layout.nbytes else address
         while end < address + layout.nbytes:
             try:
-                end = _driver_range(cu, end).stop
+                end = driver_range(cu, end).stop
             except AddressError:
                 raise _overrun(address, layout, end) from None
         return Allocation(context, address, layout, needs=owner)
@@ -215,13 +238,14 @@ def admit(context: Resource, source: Allocation) -> Allocation:
     theirs, ours = source.state, context.state
     if theirs.cu is not ours.cu:
         raise ArgumentError(f"{source.label} belongs to another driver")
-    with context.use(source) as cu:
+    with context.use(source):
         theirs.verify(source)
-        if theirs.device != ours.device and source.origin:
-            source.origin.open_to(ours.device)
-        elif theirs.device != ours.device:
-            already = [raw.CUDA_ERROR_PEER_ACCESS_ALREADY_ENABLED]
-            cu._succeeds("cuCtxEnablePeerAccess", theirs.handle, 0, unless=already)
+        if theirs.device != ours.device:
+            if not ours.device.can_access(theirs.device):
+                raise ArgumentError(
+                    f"{ours.device!r} has no peer access to {theirs.device!r}; copy through the host"
+                )
+            source.open_to(ours)
         alias = Allocation(
             context, source.address, source.layout, needs=(source, source.hold()), read_only=source.read_only
         )
@@ -255,12 +279,15 @@ def find(state: ContextState, address: int) -> Allocation:
 
 def with_room(state: ContextState, layout: Layout, attempt: Callable[[], _Made]) -> _Made:
     """Try to allocate, and again once all garbage is freed."""
+    state.refuse_in_capture("allocate")
     collect(state)
     try:
         return attempt()
     except OutOfMemoryError:
         gc.collect()
         collect(state, wait=True)
+        for pool in list(state.pools):
+            pool.trim()
         try:
             return attempt()
         except OutOfMemoryError:
@@ -283,7 +310,13 @@ def _free(state: ContextState, address: int) -> None:
     state.call(state.cu.cuMemFree, address)
 
 
-def _driver_range(cu: raw.Api, address: int) -> range:
+def pointer_attribute(cu: raw.Api, code: int, address: int) -> int | None:
+    """None if the driver does not know the address. It needs no current context."""
+    failed = cu.unchecked.cuPointerGetAttribute(byref(value := c_uint64()), code, address)
+    return None if failed else value.value
+
+
+def driver_range(cu: raw.Api, address: int) -> range:
     base, size = raw.CUdeviceptr(), c_size_t()
     unknown = raw.CUDA_ERROR_NOT_FOUND, raw.CUDA_ERROR_INVALID_VALUE
     if not cu._succeeds("cuMemGetAddressRange", base, size, address, unless=unknown):

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping
-from ctypes import c_int, c_size_t
-from functools import cache
+from ctypes import c_size_t
+from functools import cache, partial
 from typing import TYPE_CHECKING
 
 from rawcuda import raw
@@ -19,13 +19,13 @@ _UNKNOWN = (raw.CUDA_ERROR_INVALID_VALUE, raw.CUDA_ERROR_UNSUPPORTED_LIMIT, raw.
 
 
 class Attributes(Mapping[str, int]):
-    def __init__(self, enum_name: str, prefix: str, read: Callable[[c_int, int], None]) -> None:
+    def __init__(self, enum_name: str, prefix: str, read: Callable[[int], int]) -> None:
         self._codes = _codes(enum_name, prefix)
         self._read = read
 
     def __getitem__(self, name: str) -> int:
         try:
-            return self._value(self._codes[name])
+            return self._read(self._codes[name])
         except CudaError as error:
             if error.code not in _UNKNOWN:
                 raise
@@ -40,16 +40,12 @@ class Attributes(Mapping[str, int]):
     def __repr__(self) -> str:
         return repr(dict(self))
 
-    def _value(self, code: int) -> int:
-        self._read(value := c_int(), code)
-        return value.value
-
 
 class Limits(Attributes):
     """A context's limits, which can also be assigned."""
 
     def __init__(self, context: Resource) -> None:
-        self._codes = _codes("CUlimit", "CU_LIMIT_")
+        super().__init__("CUlimit", "CU_LIMIT_", partial(_limit, context))
         self._context = context
 
     def __setitem__(self, name: str, value: int) -> None:
@@ -63,10 +59,11 @@ class Limits(Attributes):
                     raise error._reworded(f"{error}. Set {name} before any kernel uses {first_use}") from None
                 raise
 
-    def _value(self, code: int) -> int:
-        with self._context.use() as cu:
-            cu.cuCtxGetLimit(value := c_size_t(), code)
-        return value.value
+
+def _limit(context: Resource, code: int) -> int:
+    with context.use() as cu:
+        cu.cuCtxGetLimit(value := c_size_t(), code)
+    return value.value
 
 
 @cache

@@ -22,6 +22,8 @@ _PATIENCE_COUNT = 256
 
 def collect(caller: ContextState | None = None, *, wait: bool = False) -> None:
     """Release what every idle context has queued. Only the caller's own context is ever waited for."""
+    if caller and caller.captures:
+        return
     if caller and caller.garbage and not wait:
         garbage = caller.garbage
         wait = len(garbage) > _PATIENCE_COUNT or sum(r.nbytes for r in garbage) > _PATIENCE_BYTES
@@ -29,42 +31,81 @@ def collect(caller: ContextState | None = None, *, wait: bool = False) -> None:
     while progress:  # a release can end its parent's lease, in this context or another
         progress = False
         for state in list(STATES.values()):
-            if state.garbage and state.process == os.getpid():
+            if (
+                (state.garbage or state.in_flight.pending)
+                and state.process == os.getpid()
+                and not state.captures
+            ):
                 progress |= _release_batch(state, wait and state is caller)
+
+
+def reclaim(state: ContextState, nbytes: int) -> int | None:
+    """The address of a block of this size that was just dropped, to spare the driver a free and an
+    allocation.
+
+    Those take longer than a copy of some MiB does. The context is current.
+    """
+    if not state.garbage or state.locate:  # debug mode must see each free
+        return None
+    try:
+        release = state.garbage.pop()
+    except IndexError:
+        return None
+    try:
+        if (
+            release.block
+            and release.nbytes == nbytes
+            and waiting.is_idle(state)
+            and waiting.for_context(state)
+        ):
+            state.registry.remove_owned(release.block)
+            release.action = release.needs = None
+            del state.unreleased[id(release)]
+            return release.block
+    finally:
+        if release.action or release.needs:
+            state.garbage.append(release)
+    return None
 
 
 def _release_batch(state: ContextState, wait: bool) -> bool:
     # Taken before the wait, so that the wait covers all the work that could use any of it.
     batch: list[Release] = []
+    if state.in_flight.pending and not state.fate:
+        state.in_flight.reap()
     try:
         with contextlib.suppress(IndexError):
             while True:
                 batch.append(state.garbage.pop())
-        if any(release.waits for release in batch) and not _settle(state, wait):
-            return False
-        while batch:
-            _run(state, batch.pop())
-        return True
+        is_settled = True
+        if any(release.waits for release in batch) or (wait and state.in_flight.pending):
+            is_settled = _settle(state, wait)
+        ready = [release for release in batch if is_settled or not release.waits]
+        for release in reversed(ready):
+            _run(state, release)
+        return bool(ready or (is_settled and state.garbage))
     finally:
-        state.garbage += batch
+        state.garbage += (release for release in batch if id(release) in state.unreleased)
 
 
 def _settle(state: ContextState, wait: bool) -> bool:
     """Whether the device is done with everything queued so far. cuMemFree does not promise to wait."""
     fault_was_known = state.cu._failures.first_fault
     try:
-        with state.active() as cu:
-            if not wait and not waiting.is_idle(state):
-                return False
-            waiting.for_streams(state)
-            cu.cuCtxSynchronize()
+        with state.active():
+            if not waiting.is_idle(state):
+                if not (wait or fault_was_known):
+                    return False
+                waiting.for_streams(state)
+                state.in_flight.reap()
+            return waiting.for_context(state)
     except ClosedError:
-        pass  # the context is gone, and its work with it
+        state.in_flight.pending.clear()  # the context is gone, and its work with it
+        return True
     except CudaError as error:
         if not fault_was_known:
             _warn(f"could not wait for the device before releasing: {error}")
         return error.code in STICKY
-    return True
 
 
 def _run(state: ContextState, release: Release) -> None:

@@ -9,19 +9,23 @@ from ctypes import c_size_t
 from functools import partial
 from typing import TYPE_CHECKING, Self
 
+import numpy as np
+
 from rawcuda import raw
-from rawcuda.core import allocation, transfer, waiting
+from rawcuda.core import allocation, waiting
 from rawcuda.core.attributes import Limits
 from rawcuda.core.buffer import Buffer, buffer_over
 from rawcuda.core.collector import collect
 from rawcuda.core.device import Device, devices
+from rawcuda.core.image import identify, read_source
 from rawcuda.core.jit import JitOptions
-from rawcuda.core.layout import Layout, Order, ShapeLike
+from rawcuda.core.layout import Layout, Order, ShapeLike, layout_of_array
 from rawcuda.core.lifetime import Owner, Resource
 from rawcuda.core.module import Module
+from rawcuda.core.queues import StreamLike
 from rawcuda.core.resident import Resident
 from rawcuda.core.state import ContextState
-from rawcuda.core.stream import Stream, create_stream
+from rawcuda.core.stream import Stream, create_stream, wrap_stream
 from rawcuda.core.values import array_of, blame, device_dtype, kind_of, typed_array
 from rawcuda.errors import ArgumentError, CudaError
 
@@ -80,7 +84,7 @@ class BaseContext(Owner[Resource]):
     @property
     def stream(self) -> Stream:
         """Where work goes when no stream is named. It is ordered with other libraries' default stream."""
-        return Stream(self._resource, self._resource, self._resource.state.stream)
+        return Stream(self._resource)
 
     @property
     def limits(self) -> Limits:
@@ -101,10 +105,11 @@ class BaseContext(Owner[Resource]):
     def synchronize(self, timeout: float | None = None) -> None:
         """Wait for the context's work. `timeout`, in seconds, covers our streams and the default one."""
         state = self._resource.state
-        with self._resource.use() as cu:
+        with self._resource.use():
             waiting.for_streams(state, timeout, default_too=True)
-            cu.cuCtxSynchronize()
+            waiting.for_context(state)
         collect(state)
+        waiting.raise_callback_error(state)
 
     def free_bytes(self) -> int:
         """How much device memory the driver says is free."""
@@ -123,11 +128,24 @@ class BaseContext(Owner[Resource]):
         self, array: object, dtype: DTypeLike | None = None, *, order: Order = "C", pitched: bool = False
     ) -> Buffer:
         """A buffer with a copy of an array. Python numbers and lists need a `dtype`."""
-        with blame("upload"):
-            content = typed_array(array) if dtype is None else array_of(array, device_dtype(dtype))
-        buffer = self.alloc(content.shape, content.dtype, order=order, pitched=pitched)
-        with buffer._closed_on_error(), buffer._use():
-            transfer.write(self._resource.state, buffer._region, content)
+        if (
+            type(array) is np.ndarray
+            and dtype is None
+            and order == "C"
+            and array.dtype.kind in "biufc"
+            and array.dtype.isnative
+        ):
+            content, layout = array, layout_of_array(array.shape, array.dtype)
+        else:
+            with blame("upload"):
+                content = typed_array(array) if dtype is None else array_of(array, device_dtype(dtype))
+            layout = Layout.packed(content.shape, content.dtype, order)
+        buffer = Buffer(allocation.allocate(self._resource, layout, pitched))
+        try:
+            buffer.write(content)
+        except BaseException as error:
+            buffer.__exit__(type(error))
+            raise
         return buffer
 
     def lookup(self, address: int | float) -> Buffer:
@@ -174,11 +192,18 @@ class BaseContext(Owner[Resource]):
     ) -> Module:
         """A module from a PTX, cubin or fatbin file, or from such an image. The options go to the JIT."""
         options = JitOptions(optimization_level, max_registers, line_info, debug_info, verbose)
-        return Module(self._resource, source, options)
+        return Module(self._resource, identify(*read_source(source)), options)
 
     def create_stream(self, *, non_blocking: bool = False, priority: int = 0) -> Stream:
         """A new stream. A non-blocking one ignores the default stream; a lower priority runs sooner."""
         return create_stream(self._resource, non_blocking, priority)
+
+    def wrap_stream(self, stream: StreamLike | int) -> Stream:
+        """Another library's stream, or a bare handle, as one of ours.
+
+        It must not be destroyed before this is closed.
+        """
+        return wrap_stream(self._resource, stream)
 
     def _claim(self, device: Device, handle: raw.CUcontext, give_back: Callable[[], None] | None) -> Self:
         state = ContextState.claim(device, handle.value or 0, give_back)

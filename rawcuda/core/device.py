@@ -55,11 +55,14 @@ class Device:
     @property
     def attributes(self) -> Mapping[str, int]:
         """Every `CU_DEVICE_ATTRIBUTE_*` that the driver knows, such as `attributes["warp_size"]`."""
-        return Attributes(
-            "CUdevice_attribute",
-            "CU_DEVICE_ATTRIBUTE_",
-            lambda value, code: self._cu.cuDeviceGetAttribute(value, code, self.handle),
-        )
+        return Attributes("CUdevice_attribute", "CU_DEVICE_ATTRIBUTE_", self._attribute)
+
+    def can_access(self, peer: Device) -> bool:
+        """Whether kernels here can use another device's memory, once `ctx.admit` has let it in."""
+        if not isinstance(peer, Device) or peer._cu is not self._cu:
+            raise ArgumentError(f"a peer is a Device of the same driver, got {peer!r}")
+        self._cu.cuDeviceCanAccessPeer(answer := ctypes.c_int(), self.handle, peer.handle)
+        return peer == self or bool(answer.value)
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Device) and (self._cu, self.handle) == (other._cu, other.handle)

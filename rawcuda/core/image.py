@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import os
 import struct
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from rawcuda.core.values import kind_of
 from rawcuda.errors import ArgumentError, ImageError
+from rawcuda.ptx import Description
 from rawcuda.ptx.source import BINARY_MAGIC, ELF_MAGIC, Source
 
 _CUDA_MACHINE = 190
@@ -24,19 +25,22 @@ class Binary(NamedTuple):
     data: bytes
     kernels: list[str] | None
     variables: list[str] | None
+    origins: Sequence[Description] = ()  # the PTX that it was linked from
 
 
-def read_image(source: object) -> Source | Binary:
+def read_source(source: object, name_for_bytes: str = "the image") -> tuple[str, bytes]:
     if isinstance(source, str) and "\n" in source:
         raise ArgumentError("a str is taken as a path; to load PTX text, pass text.encode()")
     if isinstance(source, str | os.PathLike):
         from pathlib import Path
 
-        name, data = Path(source).name, Path(source).read_bytes()
-    elif isinstance(source, bytes | bytearray | memoryview):
-        name, data = "the image", bytes(source)
-    else:
-        raise ArgumentError(f"a module is loaded from a path or from bytes, got {kind_of(source)}")
+        return Path(source).name, Path(source).read_bytes()
+    if isinstance(source, bytes | bytearray | memoryview):
+        return name_for_bytes, bytes(source)
+    raise ArgumentError(f"a module is loaded from a path or from bytes, got {kind_of(source)}")
+
+
+def identify(name: str, data: bytes) -> Source | Binary:
     if not data.startswith(BINARY_MAGIC):
         return Source(data, name)
 

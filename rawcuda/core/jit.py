@@ -17,11 +17,11 @@ _MOST_LOG_LINES = 20
 
 
 class JitOptions(NamedTuple):
-    optimization_level: int | None
-    max_registers: int | None
-    line_info: bool
-    debug_info: bool
-    verbose: bool
+    optimization_level: int | None = None
+    max_registers: int | None = None
+    line_info: bool = False
+    debug_info: bool = False
+    verbose: bool = False
 
     def by_code(self) -> dict[int, int]:
         options = {
@@ -40,25 +40,42 @@ class JitOptions(NamedTuple):
         return options
 
 
+class JitRun:
+    """The options for one use of the JIT, and the room for its logs."""
+
+    def __init__(self, options: JitOptions) -> None:
+        self._errors, self._notes = (ctypes.create_string_buffer(_LOG_BYTES) for _ in range(2))
+        settings = options.by_code() | {
+            raw.CU_JIT_ERROR_LOG_BUFFER: ctypes.addressof(self._errors),
+            raw.CU_JIT_ERROR_LOG_BUFFER_SIZE_BYTES: _LOG_BYTES,
+            raw.CU_JIT_INFO_LOG_BUFFER: ctypes.addressof(self._notes),
+            raw.CU_JIT_INFO_LOG_BUFFER_SIZE_BYTES: _LOG_BYTES,
+        }
+        count = len(settings)
+        self.arguments = (
+            count,
+            (ctypes.c_int * count)(*settings),
+            (ctypes.c_void_p * count)(*settings.values()),
+        )
+
+    @property
+    def log(self) -> str:
+        return self._notes.value.decode(errors="replace")
+
+    def refusal(self, error: CudaError, purpose: str, device: Device, image: Source | Binary) -> CudaError:
+        log = self._errors.value.decode(errors="replace")
+        cause = _mismatch(device, image, error.code) or (error.name if log else str(error))
+        return error._reworded(f"cannot {purpose}: {cause}{_annotated(log, image)}")
+
+
 def load_image(device: Device, image: Source | Binary, options: JitOptions) -> tuple[int, str]:
     """Load into the current context. Returns the module's handle and the JIT's log."""
-    errors, notes = ctypes.create_string_buffer(_LOG_BYTES), ctypes.create_string_buffer(_LOG_BYTES)
-    settings = options.by_code() | {
-        raw.CU_JIT_ERROR_LOG_BUFFER: ctypes.addressof(errors),
-        raw.CU_JIT_ERROR_LOG_BUFFER_SIZE_BYTES: _LOG_BYTES,
-        raw.CU_JIT_INFO_LOG_BUFFER: ctypes.addressof(notes),
-        raw.CU_JIT_INFO_LOG_BUFFER_SIZE_BYTES: _LOG_BYTES,
-    }
-    count = len(settings)
-    codes, values = (ctypes.c_int * count)(*settings), (ctypes.c_void_p * count)(*settings.values())
-    data = image.data if isinstance(image, Binary) else image.for_driver()
+    run, data = JitRun(options), image.data if isinstance(image, Binary) else image.for_driver()
     try:
-        device._cu.cuModuleLoadDataEx(handle := raw.CUmodule(), data, count, codes, values)
+        device._cu.cuModuleLoadDataEx(handle := raw.CUmodule(), data, *run.arguments)
     except CudaError as error:
-        log = errors.value.decode(errors="replace")
-        cause = _mismatch(device, image, error.code) or (error.name if log else str(error))
-        raise error._reworded(f"cannot load {image.name}: {cause}{_annotated(log, image)}") from None
-    return handle.value or 0, notes.value.decode(errors="replace")
+        raise run.refusal(error, f"load {image.name}", device, image) from None
+    return handle.value or 0, run.log
 
 
 def _mismatch(device: Device, image: Source | Binary, status: int) -> str | None:

@@ -3,17 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from ctypes import c_int
 from functools import cached_property
 
 from rawcuda.core.attributes import Attributes
 from rawcuda.core.cxx import CxxType, read_parameter_list, read_type
-from rawcuda.core.geometry import Dimensions, pack_config
+from rawcuda.core.geometry import Dimensions
 from rawcuda.core.launcher import Factories, Launcher
 from rawcuda.core.lifetime import ProcessBound
+from rawcuda.core.limits import KernelLimits
 from rawcuda.core.parameters import Parameter, parameter_for
 from rawcuda.core.program import Program
-from rawcuda.core.stream import Stream, queue_for
+from rawcuda.core.queues import StreamLike, Submission, queue_for
 from rawcuda.errors import ArgumentError, DriverError, counted
 from rawcuda.ptx import Parameter as Declared
 from rawcuda.ptx.names import source_name
@@ -30,7 +30,9 @@ class Kernel(ProcessBound):
         self._symbol = symbol
         self._handle = handle
         self._stated = stated
-        self._declaration = program.description.kernels[symbol] if program.description else None
+        self._declaration = program.kernel_declaration(symbol)
+        required_block = self._declaration.directives.get("reqntid") if self._declaration else None
+        self._limits = KernelLimits(program, handle, required_block)
 
     @property
     def handle(self) -> int:
@@ -46,12 +48,7 @@ class Kernel(ProcessBound):
     @property
     def attributes(self) -> Mapping[str, int]:
         """The `CU_FUNC_ATTRIBUTE_*`, such as `attributes["num_regs"]`."""
-
-        def read(value: c_int, code: int) -> None:
-            with self._program.use() as cu:
-                cu.cuFuncGetAttribute(value, code, self._handle)
-
-        return Attributes("CUfunction_attribute", "CU_FUNC_ATTRIBUTE_", read)
+        return Attributes("CUfunction_attribute", "CU_FUNC_ATTRIBUTE_", self._limits.attribute)
 
     def typed(self, parameters: str) -> Kernel:
         """This kernel, with its arguments checked against C++ types: `typed("float* x, size_t n")`."""
@@ -62,32 +59,60 @@ class Kernel(ProcessBound):
     def launch(
         self,
         *args: object,
-        grid: Dimensions,
-        block: Dimensions,
+        grid: Dimensions | None = None,
+        block: Dimensions | None = None,
         shared_bytes: int = 0,
-        stream: Stream | None = None,
+        stream: StreamLike = None,
+        elements: int | None = None,
+        cooperative: bool = False,
+        cluster: Dimensions | None = None,
     ) -> None:
-        """Convert and check the arguments, and queue one run."""
-        # The unrolled function has this signature, and from now on stands in for this method.
+        """Convert and check the arguments, and queue one run.
+
+        `elements` stands in for `grid`, with at least a thread for each; `block` is then optional.
+        """
+        # The unrolled function takes the same arguments, and from now on stands in for this method.
         launch = vars(self).setdefault("launch", self._factories.one_shot())
         launch.__qualname__, launch.__doc__ = f"{self.name}.launch", self.signature
-        launch(*args, grid=grid, block=block, shared_bytes=shared_bytes, stream=stream)
+        options = {"elements": elements, "cooperative": cooperative, "cluster": cluster}
+        given = {name: value for name, value in options.items() if value is not None and value is not False}
+        launch(*args, grid=grid, block=block, shared_bytes=shared_bytes, stream=stream, **given)
 
     def prepare(
-        self, *, grid: Dimensions, block: Dimensions, shared_bytes: int = 0, stream: Stream | None = None
+        self,
+        *,
+        grid: Dimensions | None = None,
+        block: Dimensions | None = None,
+        shared_bytes: int = 0,
+        stream: StreamLike = None,
+        elements: int | None = None,
+        cooperative: bool = False,
+        cluster: Dimensions | None = None,
     ) -> Callable[..., None]:
         """A function that takes the kernel's arguments and launches it, at the least cost.
 
         Any number of threads may call it. It does not notice a reset of the context by another library.
         """
-        queue, handle = queue_for(self._program, stream)
-        config = pack_config(grid, block, shared_bytes, handle)
-        with self._program.use(queue):
+        queue = queue_for(self._program, stream)
+        with Submission(queue, self._program):
+            config = self._limits.configure(
+                queue.stream, grid, block, shared_bytes, elements, cooperative, cluster
+            )
+            if config is None:
+                return lambda *_args: None
             self._launcher.check_geometry(config)
         launch = self._factories.prepared(config, queue)
         launch.__name__ = launch.__qualname__ = self.name
         launch.__doc__ = self.signature
         return launch
+
+    def occupancy(self, block: Dimensions, shared_bytes: int = 0) -> int:
+        """How many such blocks each multiprocessor can run at once."""
+        return self._limits.occupancy(block, shared_bytes)
+
+    def best_block(self, shared_bytes: int = 0) -> int:
+        """The number of threads in a block that fills the device best."""
+        return self._limits.best_block(shared_bytes)
 
     def __repr__(self) -> str:
         return f"<{'closed ' if self._program.fate else ''}Kernel {self.name} of {self._program.name}>"
@@ -98,8 +123,7 @@ class Kernel(ProcessBound):
 
     @cached_property
     def _launcher(self) -> Launcher:
-        required_block = self._declaration.directives.get("reqntid") if self._declaration else None
-        return Launcher(self._program, self._handle, self.name, self._parameters(), required_block)
+        return Launcher(self._program, self._handle, self.name, self._parameters(), self._limits)
 
     def _parameters(self) -> list[Parameter]:
         mangled = source_name(self._symbol).parameters

@@ -43,6 +43,15 @@ class Layout(NamedTuple):
         lengths = _lengths(shape) + element.shape
         return cls(lengths, _strides(lengths, element.base.itemsize, order), element.base, order)
 
+    @classmethod
+    def strided(cls, shape: Sequence[int], strides: Sequence[int] | None, dtype: np.dtype[Any]) -> Layout:
+        """Another library's array. Without strides it is in C order."""
+        if strides is None:
+            return cls.packed(shape, dtype)
+        packed = (cls.packed(shape, dtype, order) for order in ("C", "F"))
+        given = cls(tuple(shape), tuple(strides), dtype, "C")
+        return next((layout for layout in packed if given._has_strides(layout.strides)), given)
+
     def with_pitch(self, pitch: int) -> Layout:
         strides = _strides(self.shape, self.dtype.itemsize, self.order, pitch)
         return self._replace(strides=strides, rows=Rows(self.row_bytes, pitch))
@@ -153,6 +162,29 @@ class Layout(NamedTuple):
         if missing < 0:
             raise BoundsError(f"too many indices for {self}")
         return [*before, *[slice(None)] * missing, *after]
+
+
+class Traits(NamedTuple):
+    """What every new buffer needs to know of its layout, and would take microseconds to work out."""
+
+    label: str
+    span: int  # the bytes that it takes, padding included
+    is_whole: bool
+    run: int  # its bytes, if they are plain numbers in C order with no gaps
+
+
+@lru_cache(maxsize=1024)
+def traits_of(layout: Layout) -> Traits:
+    span = layout.nbytes // layout.rows.nbytes * layout.rows.pitch if layout.rows else layout.nbytes
+    is_run = layout.dtype.kind in "biufc" and layout._has_strides(
+        _strides(layout.shape, layout.dtype.itemsize, "C")
+    )
+    return Traits(f"a buffer ({layout})", span, layout.is_whole, layout.nbytes if is_run else 0)
+
+
+@lru_cache(maxsize=1024)
+def layout_of_array(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Layout:
+    return Layout.packed(shape, dtype)
 
 
 @lru_cache(maxsize=256)  # NumPy takes microseconds to name a dtype

@@ -20,14 +20,16 @@ from rawcuda.errors import ArgumentError, ClosedError
 
 
 class Lease:
-    __slots__ = ("__weakref__",)
+    __slots__ = ("__weakref__", "needs")
+    needs: object
 
 
 class Release(weakref.ref[Lease]):
     """What to do once a lease is gone."""
 
-    __slots__ = ("action", "label", "nbytes", "needs", "waits")
+    __slots__ = ("action", "block", "label", "nbytes", "needs", "waits")
     action: Callable[[], None] | None
+    block: int  # the address, if it frees plain memory that could as well be used again
     label: str
     nbytes: int
     needs: object  # stays alive until the action has run
@@ -60,9 +62,15 @@ class Resource:
 
         self._release = release = Release(self.lease, self.state.garbage.append)
         release.action, release.label, release.nbytes, release.waits = action, label, nbytes, waits
+        release.block = 0
         release.needs = needs, parent._release() if isinstance(parent, Resource) else None
         self.state.unreleased[id(release)] = release
         self.close_with(parent)
+
+    @property
+    def context(self) -> Resource:
+        """The hold on the context through which this was made."""
+        return self.parent.context if isinstance(self.parent, Resource) else self
 
     def close_with(self, elder: Resource | ContextState) -> None:
         elder.children.add(weakref.ref(self, elder.children.discard))
@@ -74,6 +82,10 @@ class Resource:
         if lease is None:
             raise ClosedError(f"{self.label} {self.fate}")
         return lease
+
+    def ticket_or_refusal(self) -> object:
+        """What keeps it, and all that it points to, alive through a launch."""
+        return self.hold()
 
     def use(self, *others: Resource) -> Activation:
         """A scope in which this and the others stay alive, and the context is current."""

@@ -6,6 +6,7 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import TypeVar
 
+from rawcuda.core.image import Binary
 from rawcuda.core.jit import JitOptions
 from rawcuda.core.kernel import Kernel
 from rawcuda.core.lifetime import Owner, Resource
@@ -13,6 +14,7 @@ from rawcuda.core.program import Program
 from rawcuda.core.symbol import Global
 from rawcuda.errors import ImageError, SymbolError
 from rawcuda.ptx.names import SymbolTable
+from rawcuda.ptx.source import Source
 
 _Member = TypeVar("_Member")
 
@@ -23,10 +25,13 @@ class Module(Owner[Program]):
     `kernels` and `globals` take a mangled name, or as much of the source name as is unambiguous.
     """
 
-    __slots__ = ("_globals", "_kernels")
+    __slots__ = ("_cubin", "_globals", "_kernels")
 
-    def __init__(self, context: Resource, source: object, options: JitOptions) -> None:
-        self._resource = Program(context, source, options)
+    def __init__(
+        self, context: Resource, image: Source | Binary, options: JitOptions, cubin: bytes | None = None
+    ) -> None:
+        self._resource = Program(context, image, options)
+        self._cubin = cubin
         with self._closed_on_error():
             self._resource.read_description()
         self._kernels = _Kernels(self._resource)
@@ -44,6 +49,11 @@ class Module(Owner[Program]):
     def log(self) -> str:
         """What the JIT said. It says nothing when the driver has the result in its cache."""
         return self._resource.log
+
+    @property
+    def cubin(self) -> bytes | None:
+        """What `ctx.link` made, which `ctx.load` takes with no need for the JIT. None if this was loaded."""
+        return self._cubin
 
     @property
     def handle(self) -> int:

@@ -3,18 +3,20 @@
 from __future__ import annotations
 
 import itertools
+from collections.abc import Sequence
 from ctypes import c_char_p, c_size_t, c_uint
 from functools import cached_property, partial
 from typing import NamedTuple
 
 from rawcuda import raw
 from rawcuda.core.collector import collect
-from rawcuda.core.image import Binary, read_image
+from rawcuda.core.image import Binary
 from rawcuda.core.jit import JitOptions, load_image
 from rawcuda.core.lifetime import Resource
 from rawcuda.core.pointers import Pointers
-from rawcuda.ptx import Description, Variable
+from rawcuda.ptx import Description, Function, Variable
 from rawcuda.ptx.parser import describe
+from rawcuda.ptx.source import Source
 
 
 class Placed(NamedTuple):
@@ -30,9 +32,9 @@ class Program(Resource):
     noun = "module"
     parent: Resource
 
-    def __init__(self, context: Resource, source: object, options: JitOptions) -> None:
+    def __init__(self, context: Resource, image: Source | Binary, options: JitOptions) -> None:
         state = context.state
-        self.image = image = read_image(source)
+        self.image = image
         self.name = image.name
         self.description: Description | None = None
         self.pointers = Pointers()
@@ -53,6 +55,17 @@ class Program(Resource):
     def lists_globals(self) -> bool:
         return not isinstance(self.image, Binary) or self.image.variables is not None
 
+    def kernel_declaration(self, symbol: str) -> Function | None:
+        found = (description.kernels.by_symbol.get(symbol) for description in self._descriptions)
+        return next(filter(None, found), None)
+
+    def ticket_or_refusal(self) -> object:
+        return self.pointers.ticket or self.pointers.ticket_or_refusal()
+
+    @property
+    def _descriptions(self) -> Sequence[Description]:
+        return self.image.origins if isinstance(self.image, Binary) else [*filter(None, [self.description])]
+
     def invalidate(self, fate: str = "") -> None:
         super().invalidate(fate)
         self.pointers.let_all_go()
@@ -60,13 +73,14 @@ class Program(Resource):
     @cached_property
     def placed(self) -> dict[str, Placed]:
         """The globals that the driver has, by symbol."""
-        declared: dict[str, Variable | None]
-        if self.description:
-            variables = self.description.globals.by_symbol.values()
-            declared = {v.name: v for v in variables if v.space in ("global", "const") and v.nbytes}
-        else:
-            assert isinstance(self.image, Binary)
-            declared = dict.fromkeys(self.image.variables or ())
+        variables = (
+            variable for described in self._descriptions for variable in described.globals.by_symbol.values()
+        )
+        declared: dict[str, Variable | None] = {
+            v.name: v for v in variables if v.space in ("global", "const") and v.nbytes
+        }
+        if isinstance(self.image, Binary):
+            declared = {symbol: declared.get(symbol) for symbol in self.image.variables or ()}
         found = (self.place(symbol, declaration) for symbol, declaration in declared.items())
         return {place.symbol: place for place in found if place}
 

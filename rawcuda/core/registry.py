@@ -5,11 +5,13 @@ from __future__ import annotations
 import bisect
 import threading
 import weakref
-from collections.abc import Iterable
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Iterable
+from typing import TYPE_CHECKING, TypeAlias
 
 if TYPE_CHECKING:
     from rawcuda.core.allocation import Allocation
+
+Reference: TypeAlias = Callable[[], "Allocation | None"]
 
 
 class Registry:
@@ -23,14 +25,14 @@ class Registry:
         self.owned_bytes = 0
         self._lock = threading.RLock()
         self._starts: list[int] = []
-        self._owned: dict[int, tuple[weakref.ref[Allocation], int]] = {}
+        self._owned: dict[int, tuple[Reference, int]] = {}
         self._others: set[weakref.ref[Allocation]] = set()
 
-    def add_owned(self, allocation: Allocation) -> None:
+    def add_owned(self, address: int, nbytes: int, allocation: Reference) -> None:
         with self._lock:
-            self._owned[allocation.address] = weakref.ref(allocation), allocation.nbytes
-            self.owned_bytes += allocation.nbytes
-            bisect.insort(self._starts, allocation.address)
+            self._owned[address] = allocation, nbytes
+            self.owned_bytes += nbytes
+            bisect.insort(self._starts, address)
 
     def remove_owned(self, address: int) -> None:
         with self._lock:
@@ -62,5 +64,5 @@ class Registry:
         return _live(self._others.copy())
 
 
-def _live(references: Iterable[weakref.ref[Allocation]]) -> list[Allocation]:
+def _live(references: Iterable[Reference]) -> list[Allocation]:
     return [allocation for reference in references if (allocation := reference()) and not allocation.fate]

@@ -5,23 +5,41 @@ from __future__ import annotations
 import os
 import threading
 import weakref
+from collections import deque
 from collections.abc import Callable
 from ctypes import byref, c_ulonglong, c_void_p
 from typing import TYPE_CHECKING, Any
 
 from rawcuda import raw
 from rawcuda.core.device import Device
+from rawcuda.core.in_flight import InFlight
 from rawcuda.core.registry import Registry
-from rawcuda.errors import ClosedError
+from rawcuda.errors import ClosedError, CudaError
 
 if TYPE_CHECKING:
+    from rawcuda.core.graph import Recording
     from rawcuda.core.lifetime import Owner, Release, Resource
+    from rawcuda.core.pool import Reservoir
+    from rawcuda.core.queues import Queue
+    from rawcuda.core.staging import Staging
 
 # By the context's id, never its handle: a reset gives the same handle to a new context.
 STATES: dict[tuple[raw.Api, int], ContextState] = {}
 _claiming = threading.RLock()
 
 _GONE = (raw.CUDA_SUCCESS, raw.CUDA_ERROR_CONTEXT_IS_DESTROYED, raw.CUDA_ERROR_INVALID_CONTEXT)
+
+
+class ReadyCalls:
+    """The functions on the busiest paths, bound without `argtypes`; see `Api._bare`."""
+
+    def __init__(self, cu: raw.Api) -> None:
+        self.get_id = cu._bare("cuCtxGetId")
+        self.push, self.pop = cu._bare("cuCtxPushCurrent"), cu._bare("cuCtxPopCurrent")
+        self.query, self.wait = cu._bare("cuStreamQuery"), cu._bare("cuStreamSynchronize")
+        self.wait_for_context = cu._bare("cuCtxSynchronize")
+        self.launch = cu._bare("cuLaunchKernelEx")
+        self.to_device, self.to_host = cu._bare("cuMemcpyHtoDAsync"), cu._bare("cuMemcpyDtoHAsync")
 
 
 class ContextState:
@@ -43,19 +61,31 @@ class ContextState:
         self.garbage: list[Release] = []
         self.buffer_kinds: dict[object, object] = {}
 
+        self.in_flight = InFlight(self.cu)
+        self.callback_errors: deque[BaseException] = deque()
+        self.staging: Staging | None = None
+        self.pools: weakref.WeakSet[Reservoir] = weakref.WeakSet()
+
+        self.captures: dict[int, Recording] = {}  # by thread
+        # Waiting for the whole context would spoil a capture, so each excludes the other.
+        self.capture_lock = threading.RLock()
+        self.queues: weakref.WeakSet[Queue] = weakref.WeakSet()
+        self.ticket: object = True  # as a `Queue` has, since this stands for its own stream
+
         self._claims = 0
         self._give_back: Callable[[], None] | None = None
-        # Every call but a prepared launch checks the id, so that call is kept ready.
-        self.get_id = self.cu._bare("cuCtxGetId")
+        self.calls = ReadyCalls(self.cu)
         self.id_now = c_ulonglong()
-        self.id_arguments = c_void_p.from_param(handle), byref(self.id_now)
+        self.ready_handle = c_void_p.from_param(handle)
+        self.id_arguments = self.ready_handle, byref(self.id_now)
 
         # One stream for every Context here, so that their launches on shared buffers are ordered.
         stream = raw.CUstream()
         with self.active() as cu:
             cu.cuStreamCreate(stream, raw.CU_STREAM_DEFAULT)
         self.stream: int = stream.value or 0
-        self.streams = {self.stream}
+        self.ready_stream = c_void_p.from_param(self.stream)
+        self.streams = [(self.stream, self.ready_stream)]
         self.streams_lock = threading.RLock()
 
     @property
@@ -91,15 +121,34 @@ class ContextState:
             del STATES[self.cu, self.id]
         self.resident.clear()
         try:
-            self.destroy_stream(self.stream)
+            with self.active() as cu:
+                self.in_flight.close()
+                if self.staging:
+                    self.staging.close()
+                cu.cuStreamDestroy(self.stream)
         finally:
             if self._give_back and not self.fate:
                 self._give_back()
 
-    def destroy_stream(self, handle: int) -> None:
+    def track(self, stream: int) -> Callable[[], None]:
+        """Have synchronous calls wait for a stream, until the function that this returns is called."""
+        entry = stream, c_void_p.from_param(stream)
+
+        def untrack() -> None:
+            with self.streams_lock:
+                self.streams.remove(entry)
+
         with self.streams_lock:
-            self.streams.discard(handle)
-        self.call(self.cu.cuStreamDestroy, handle)
+            self.streams.append(entry)
+        return untrack
+
+    def refuse_in_capture(self, what: str) -> None:
+        if self.captures and threading.get_ident() in self.captures:
+            raise CudaError(
+                f"a capture only records work, so it cannot {what}; do that before or after the `with` block",
+                raw.CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED,
+                "CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED",
+            )
 
     def active(self, *resources: Resource) -> Activation:
         return Activation(self, resources)
@@ -111,7 +160,7 @@ class ContextState:
     def is_alive(self) -> bool:
         """False once another library has reset or destroyed the context."""
         if not self.fate:
-            status = self.get_id(*self.id_arguments)
+            status = self.calls.get_id(*self.id_arguments)
             if not status and self.id_now.value == self.id:
                 return True
             if status not in _GONE:
@@ -147,13 +196,15 @@ class Activation:
         state = self._state
         self._leases = [resource.hold() for resource in self._resources]
         try:
-            state.verify(*self._resources[:1])
-            state.cu.cuCtxPushCurrent(state.handle)
+            if not state.is_alive():
+                state.verify(*self._resources[:1])
+            if status := state.calls.push(state.ready_handle):
+                raise state.cu._error("cuCtxPushCurrent", (state.handle,), status)
         except BaseException:
             del self._leases  # or the traceback would keep them
             raise
         return state.cu
 
     def __exit__(self, *_details: object) -> None:
-        self._state.cu.unchecked.cuCtxPopCurrent(raw.CUcontext())
+        self._state.calls.pop(None)
         del self._leases

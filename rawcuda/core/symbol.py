@@ -8,7 +8,7 @@ import numpy as np
 
 from rawcuda.core import transfer
 from rawcuda.core.allocation import Allocation, exact_address, find
-from rawcuda.core.buffer import Buffer, Compound, buffer_over
+from rawcuda.core.buffer import Buffer, Compound, buffer_over, ours
 from rawcuda.core.collector import collect
 from rawcuda.core.layout import Layout, ShapeLike
 from rawcuda.core.lifetime import ProcessBound
@@ -100,14 +100,16 @@ class Global(ProcessBound):
         self._program.pointers.write(address, data, targets)
         collect(self._program.state)
 
-    def point_to(self, target: Buffer | int | None, *, offset: int | None = None) -> None:
-        """Store a buffer's address, a bare address or null, and keep the buffer alive while it is stored.
+    def point_to(self, target: object, *, offset: int | None = None) -> None:
+        """Store a device array's address, a bare address or null, and keep the array alive while it is
+        stored.
 
         `offset` picks a member of a struct, or an element of an array of pointers.
         """
         slot = self._pointer_slot(offset)
         state = self._program.state
         with blame(self._label):
+            target = ours(self._program.context, target)
             if isinstance(target, Buffer):
                 target._check_as_pointer(state)
                 address = target._address
@@ -117,7 +119,9 @@ class Global(ProcessBound):
                 target = buffer_over(memory) if memory else None
             else:
                 raise MisfitError(f"can point to a Buffer, an address or None, {pointer_advice(target)}")
-        self._program.pointers.write(slot, address.to_bytes(8, "little"), {0: target} if target else {})
+        self._program.pointers.write(
+            slot, address.to_bytes(8, "little"), {0: target} if isinstance(target, Buffer) else {}
+        )
         collect(state)
 
     def target(self, *, offset: int | None = None) -> Buffer | None:

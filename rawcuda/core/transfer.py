@@ -5,21 +5,21 @@ Each function is called with the context current and the memory held.
 
 from __future__ import annotations
 
-import itertools
 import math
-from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from rawcuda import raw
 from rawcuda.core import waiting
 from rawcuda.core.layout import Layout
+from rawcuda.core.plan import DEVICE, HOST, End, Plan
+from rawcuda.core.queues import Submission
 from rawcuda.core.state import ContextState
 from rawcuda.core.values import Array
+from rawcuda.errors import ArgumentError
 
-_MAX_PITCH = 2**31 - 1
-_HOST, _DEVICE = raw.CU_MEMORYTYPE_HOST, raw.CU_MEMORYTYPE_DEVICE
+# Below this, the driver's own way with pageable memory is the quicker.
+LEAST_STAGED_BYTES = 4 << 20
 
 
 class Region(NamedTuple):
@@ -34,38 +34,51 @@ class Region(NamedTuple):
 def write(state: ContextState, target: Region, array: Array) -> None:
     """Copy an array of the target's shape and dtype, after all our queued work, and wait for it."""
     waiting.for_streams(state)
-    if not array.size:
-        return
-    if not (target.layout.is_contiguous and _is_packed(array, target.layout)):
-        array = _arranged_like(target.layout, array)
-    plan = _Plan(target, array.ctypes.data, array.strides)
-    for to, source in plan.starts():
-        if plan.rows.length == 1:
-            state.cu.cuMemcpyHtoD(to, source, plan.width)
-        else:
-            state.cu.cuMemcpy2DUnaligned(plan.rectangle(to, _DEVICE, source, _HOST))
-    # A copy from pageable memory returns once it is staged, which may be before it has arrived.
-    state.cu.cuStreamSynchronize(None)
+    if array.size:
+        array, plan = _upward(target, array)
+        _carry_out(state, plan, array)
 
 
-def read(state: ContextState, source: Region) -> Array:
-    """A new array of what the region holds after all our queued work."""
+def read(state: ContextState, source: Region, out: Array | None = None) -> Array:
+    """What the region holds after all our queued work, in a new array or in `out`."""
     waiting.for_streams(state)
     layout = source.layout
-    array = (
-        np.empty(layout.shape, layout.dtype, layout.order) if layout.is_contiguous else _arranged_like(layout)
-    )
-    if not array.size:
-        return array
-    plan = _Plan(
-        Region(array.ctypes.data, layout._replace(strides=array.strides)), source.address, layout.strides
-    )
-    for to, start in plan.starts():
-        if plan.rows.length == 1:
-            state.cu.cuMemcpyDtoH(to, start, plan.width)
-        else:
-            state.cu.cuMemcpy2DUnaligned(plan.rectangle(to, _HOST, start, _DEVICE))
-    return array.copy(layout.order) if min(array.strides, default=0) < 0 else array
+    if out is not None and _runs_like(layout, out):
+        array = out
+    else:
+        array = (
+            np.empty(layout.shape, layout.dtype, layout.order)
+            if layout.is_contiguous
+            else _arranged_like(layout)
+        )
+    if array.size:
+        _carry_out(state, _downward(source, array), array)
+    if out is None:
+        return array.copy(layout.order) if min(array.strides, default=0) < 0 else array
+    if array is not out:
+        np.copyto(out, array)
+    return out
+
+
+def queue_write(job: Submission, target: Region, array: Array) -> None:
+    if array.size:
+        arranged, plan = _upward(target, array)
+        if job.is_captured and not np.may_share_memory(arranged, array):
+            raise ArgumentError(
+                f"a graph reads the array anew at each launch, so it must be laid out as {target.layout} is"
+            )
+        job.held.append(arranged)
+        plan.queue(job.state.cu, job.stream)
+
+
+def queue_read(job: Submission, source: Region, out: Array) -> None:
+    if not _runs_like(source.layout, out):
+        raise ArgumentError(
+            f"a queued download needs an array with no gaps, whose axes run as {source.layout}'s do"
+        )
+    if out.size:
+        job.held.append(out)
+        _downward(source, out).queue(job.state.cu, job.stream)
 
 
 def copy(state: ContextState, target: Region, source: Region, stream: int) -> None:
@@ -91,7 +104,9 @@ def fill(state: ContextState, target: Region, element: bytes, stream: int) -> No
     for unit, (set_run, set_rows) in setters.items():
         if alignment % unit == 0 and element == element[:unit] * (len(element) // unit):
             value = int.from_bytes(element[:unit], "little")
-            plan = _Plan(target, target.address, layout.strides)
+            plan = Plan(
+                layout, End(DEVICE, target.address), End(DEVICE, target.address), layout.strides, most_axes=1
+            )
             for to, _ in plan.starts():
                 if plan.rows.length == 1:
                     set_run(to, value, plan.width // unit, stream)
@@ -116,81 +131,62 @@ def fill(state: ContextState, target: Region, element: bytes, stream: int) -> No
 
 
 def _copy_apart(state: ContextState, target: Region, source: Region, stream: int) -> None:
-    plan = _Plan(target, source.address, source.layout.strides)
-
-    def queue(to: int, start: int) -> bool:
-        if plan.rows.length == 1:
-            state.cu.cuMemcpyDtoDAsync(to, start, plan.width, stream)
-            return True
-        # cuda.h lets a driver refuse pitches that it did not choose.
-        rectangle = plan.rectangle(to, _DEVICE, start, _DEVICE)
-        return state.cu._succeeds("cuMemcpy2DAsync", rectangle, stream, unless=[raw.CUDA_ERROR_INVALID_VALUE])
-
-    if plan.reverses or not all(queue(to, start) for to, start in plan.starts()):
+    plan = Plan(
+        target.layout, End(DEVICE, target.address), End(DEVICE, source.address), source.layout.strides
+    )
+    # cuda.h lets a driver refuse pitches that it did not choose.
+    if plan.reverses or not plan.queue(state.cu, stream, may_refuse=True):
         write(state, target, read(state, source))
 
 
-def _is_packed(array: Array, layout: Layout) -> bool:
-    return array.flags.c_contiguous if layout.order == "C" else array.flags.f_contiguous
+def _upward(target: Region, array: Array) -> tuple[Array, Plan]:
+    if not _runs_like(target.layout, array):
+        array = _arranged_like(target.layout, array)
+    return array, Plan(
+        target.layout, End(DEVICE, target.address), End(HOST, array.ctypes.data), array.strides
+    )
+
+
+def _downward(source: Region, array: Array) -> Plan:
+    layout = source.layout._replace(strides=array.strides)
+    return Plan(layout, End(HOST, array.ctypes.data), End(DEVICE, source.address), source.layout.strides)
+
+
+def _carry_out(state: ContextState, plan: Plan, array: Array) -> None:
+    if array.nbytes >= LEAST_STAGED_BYTES:
+        from rawcuda.core.staging import try_staged
+
+        if try_staged(state, plan, array):
+            return
+    plan.run(state.cu)
+
+
+def _runs_like(layout: Layout, array: Array) -> bool:
+    """Whether the array has no gaps, and its axes lie in the same order and direction as the layout's."""
+    if layout.is_contiguous:
+        return array.flags.c_contiguous if layout.order == "C" else array.flags.f_contiguous
+    return _outer_first(layout, array).flags.c_contiguous
+
+
+def _outer_first(layout: Layout, array: Array) -> Array:
+    turned: Array = array[_flips(layout)].transpose(_axes(layout))
+    return turned
+
+
+def _axes(layout: Layout) -> list[int]:
+    return sorted(range(len(layout.shape)), key=lambda axis: -abs(layout.strides[axis]))
+
+
+def _flips(layout: Layout) -> Any:
+    return (*(slice(None, None, -1 if stride < 0 else 1) for stride in layout.strides), ...)
 
 
 def _arranged_like(layout: Layout, content: Array | None = None) -> Array:
     """A host array without gaps whose axes run as the layout's do; `content` itself, if it is one."""
-    outer_first = sorted(range(len(layout.shape)), key=lambda axis: -abs(layout.strides[axis]))
-    flips: Any = (*(slice(None, None, -1 if stride < 0 else 1) for stride in layout.strides), ...)
+    axes = _axes(layout)
     if content is None:
-        packed = np.empty([layout.shape[axis] for axis in outer_first], layout.dtype)
+        packed = np.empty([layout.shape[axis] for axis in axes], layout.dtype)
     else:
-        packed = np.asarray(content[flips].transpose(outer_first), order="C")
-    arranged: Array = packed.transpose([outer_first.index(axis) for axis in range(packed.ndim)])[flips]
+        packed = np.asarray(_outer_first(layout, content), order="C")
+    arranged: Array = packed.transpose([axes.index(axis) for axis in range(packed.ndim)])[_flips(layout)]
     return arranged
-
-
-class _Axis(NamedTuple):
-    length: int
-    to_stride: int
-    from_stride: int
-
-
-class _Plan:
-    """A strided copy as rectangles: runs of `width` bytes along the axis `rows`, at each of `starts`."""
-
-    def __init__(self, target: Region, source: int, source_strides: tuple[int, ...]) -> None:
-        self._to, self._from = target.address, source
-        axes = []
-        for length, to_stride, from_stride in zip(*target.layout[:2], source_strides, strict=True):
-            if length > 1 and to_stride < 0:
-                self._to += (length - 1) * to_stride
-                self._from += (length - 1) * from_stride
-                axes.append(_Axis(length, -to_stride, -from_stride))
-            elif length > 1:
-                axes.append(_Axis(length, to_stride, from_stride))
-        self.reverses = any(axis.from_stride < 0 for axis in axes)
-
-        merged = [_Axis(target.layout.dtype.itemsize, 1, 1)]
-        for axis in sorted(axes, key=lambda axis: axis.to_stride):
-            length, to_stride, from_stride = merged[-1]
-            if (axis.to_stride, axis.from_stride) == (length * to_stride, length * from_stride):
-                merged[-1] = _Axis(length * axis.length, to_stride, from_stride)
-            else:
-                merged.append(axis)
-        self.width = merged.pop(0).length
-        usable = [axis for axis in merged if self.width <= min(axis[1:]) and max(axis[1:]) <= _MAX_PITCH]
-        self.rows = max(usable, default=_Axis(1, 0, 0))
-        self._outer = [axis for axis in merged if axis is not self.rows]
-
-    def starts(self) -> Iterator[tuple[int, int]]:
-        for place in itertools.product(*(range(axis.length) for axis in self._outer)):
-            steps = list(zip(place, self._outer, strict=True))
-            yield (
-                self._to + sum(index * axis.to_stride for index, axis in steps),
-                self._from + sum(index * axis.from_stride for index, axis in steps),
-            )
-
-    def rectangle(self, to: int, to_side: int, start: int, from_side: int) -> raw.CUDA_MEMCPY2D:
-        # The driver reads whichever of the two address fields the memory type names.
-        return raw.CUDA_MEMCPY2D(
-            dstMemoryType=to_side, dstHost=to, dstDevice=to, dstPitch=self.rows.to_stride,
-            srcMemoryType=from_side, srcHost=start, srcDevice=start, srcPitch=self.rows.from_stride,
-            WidthInBytes=self.width, Height=self.rows.length,
-        )  # fmt: skip

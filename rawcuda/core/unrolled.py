@@ -38,18 +38,20 @@ def make_prepared(config, queue):
 
 def make_one_shot():
     spare = None
-    def launch({parameters}*extra, grid, block, shared_bytes=0, stream=None):
+    def launch({parameters}*extra, grid=None, block=None, shared_bytes=0, stream=None, **options):
         nonlocal spare
         if get_id(*id_arguments) != 0 or id_now.value != context_id:
             verify(program)
-        queue, handle = own_queue if stream is None else queue_for(program, stream)
+        queue = own_queue if stream is None else queue_for(program, stream)
+        if options:
+            return launch_with_options(({names}*extra,), queue, grid, block, shared_bytes, **options)
         try:
             if type(grid) is int and type(block) is int:
-                config = pack_eight(grid, 1, 1, block, 1, 1, shared_bytes, handle)
+                config = pack_eight(grid, 1, 1, block, 1, 1, shared_bytes, queue.stream)
             else:
-                config = pack_config(grid, block, shared_bytes, handle)
+                config = pack_config(grid, block, shared_bytes, queue.stream)
         except PACKING_ERRORS:
-            config = pack_config(grid, block, shared_bytes, handle)
+            config = pack_config(grid, block, shared_bytes, queue.stream)
 {checks}
         taken, spare = spare, None
         if taken is None:
@@ -57,7 +59,7 @@ def make_one_shot():
         memory, call = taken
 {packing}
         if (status := launch_kernel(config, call[1], call[2], None)) != 0:
-            retry_or_raise(status, config, call)
+            retry_or_raise(status, config, (config, *call[1:]))
         {put_back}
     return launch
 """
@@ -66,8 +68,8 @@ if extra is not NO_EXTRA{or_too_few}:
     refuse_count({names}*extra)
 if (held := pointers.ticket) is None:
     held = pointers.ticket_or_refusal()
-if (held_queue := queue.lease) is None:
-    queue.hold()
+if (held_queue := queue.ticket) is None:
+    return launch_slowly(config, queue, {names})
 """
 _BUFFER_CHECK = """\
 global usual{i}
@@ -76,6 +78,8 @@ if type(a{i}) is Buffer or (type(a{i}) is not int and isinstance(a{i}, Buffer)):
     if held{i} is None or (a{i}._kind is not usual{i} and a{i}._kind not in fitting{i}):
         held{i}, usual{i} = admit({i}, a{i})
     a{i} = a{i}._address{as_bytes}
+elif type(a{i}) is not int and is_foreign(a{i}):
+    return launch_slowly(config, queue, {names})
 """
 _INTEGER_CHECK = """\
 if type(a{i}) is not int and type(a{i}) not in NUMPY_INTEGERS:
@@ -103,10 +107,11 @@ def launch_code(parameters: Sequence[Parameter]) -> CodeType:
     names = [f"a{index}" for index in range(len(parameters))]
     listed = "".join(f"{name}, " for name in names)
     checks = _FIRST_CHECKS.format(names=listed, or_too_few=f" or {names[-1]} is MISSING" if names else "")
-    checks += "".join(_check(index, parameter) for index, parameter in enumerate(parameters))
+    checks += "".join(_check(index, parameter, listed) for index, parameter in enumerate(parameters))
     has_gil = getattr(sys, "_is_gil_enabled", lambda: True)()
     source = _TEMPLATE.format(
         parameters="".join(f"{name}=MISSING, " for name in names) + ("/, " if names else ""),
+        names=listed,
         checks=indent(checks, " " * 8),
         packing=indent(_PACKING.format(names=listed), " " * 8),
         put_back="spare = taken" if has_gil else "",
@@ -115,7 +120,7 @@ def launch_code(parameters: Sequence[Parameter]) -> CodeType:
     return compile(source, "<rawcuda launch>", "exec")
 
 
-def _check(index: int, parameter: Parameter) -> str:
+def _check(index: int, parameter: Parameter, names: str) -> str:
     if isinstance(parameter, Opaque) or (isinstance(parameter, Number) and parameter.dtype.kind == "b"):
         check = f"else:\n    {_CONVERSION}" if parameter.takes_buffers else _CONVERSION
     elif parameter.code in "efd":
@@ -123,4 +128,6 @@ def _check(index: int, parameter: Parameter) -> str:
     else:
         check = ("el" if parameter.takes_buffers else "") + _INTEGER_CHECK
     as_bytes = ".to_bytes(8, 'little')" if isinstance(parameter, Opaque) else ""
-    return ((_BUFFER_CHECK if parameter.takes_buffers else "") + check).format(i=index, as_bytes=as_bytes)
+    return ((_BUFFER_CHECK if parameter.takes_buffers else "") + check).format(
+        i=index, as_bytes=as_bytes, names=names
+    )

@@ -21,6 +21,8 @@ if TYPE_CHECKING:
 
 Array: TypeAlias = "np.ndarray[Any, np.dtype[Any]]"
 
+DL_CPU, DL_CUDA, DL_PINNED, DL_MANAGED = 1, 2, 3, 13  # DLPack's kinds of device
+
 FLOAT_CODES = {2: "e", 4: "f", 8: "d"}
 INTEGERS = (int, np.integer, np.bool_)
 REALS = (*INTEGERS, float, np.floating)
@@ -89,10 +91,22 @@ def is_untyped(value: object) -> bool:
     )
 
 
+def is_foreign(value: Any) -> bool:
+    """Whether this is another library's array in device or managed memory."""
+    kind = type(value)
+    if kind is np.ndarray or hasattr(kind, "_is_ours"):
+        return False
+    if hasattr(kind, "__dlpack_device__"):
+        return value.__dlpack_device__()[0] in (DL_CUDA, DL_MANAGED)
+    return hasattr(value, "__cuda_array_interface__")
+
+
 def unwrapped(value: object) -> Any:
     """The number inside a ctypes scalar or a 0-d array; any other value as it is."""
     if isinstance(value, ctypes._SimpleCData) and not isinstance(value, ctypes.c_char_p | ctypes.c_wchar_p):
         return 0 if value.value is None else value.value
+    if type(value).__name__ == "CUdeviceptr":  # cuda-python's
+        return int(value)  # type: ignore[call-overload]
     is_one_number = type(value) is np.ndarray and not value.shape and value.dtype.kind in "biufc"
     return np.asarray(value)[()] if is_one_number else value
 
@@ -112,6 +126,8 @@ def typed_array(value: object) -> Array:
     if hasattr(value, "mask") and isinstance(value, np.ma.MaskedArray):
         raise MisfitError("would lose a masked array's mask; pass its .filled()")
     if hasattr(value, "__array__") or hasattr(value, "__array_interface__"):
+        if is_foreign(value):
+            raise MisfitError(f"takes host data, but {kind_of(value)} is on the device; see ctx.as_buffer")
         array = np.asarray(value)
     else:
         try:

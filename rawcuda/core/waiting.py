@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import time
 from collections.abc import Collection
+from ctypes import c_int
 from typing import TYPE_CHECKING
 
 from rawcuda import raw
@@ -25,30 +26,60 @@ def is_done(cu: raw.Api, query: str, handle: object) -> bool:
     return cu._succeeds(query, handle, unless=[raw.CUDA_ERROR_NOT_READY])
 
 
+def is_capturing(cu: raw.Api, stream: int) -> bool:
+    failed = cu.unchecked.cuStreamIsCapturing(stream, status := c_int())
+    return not failed and status.value != raw.CU_STREAM_CAPTURE_STATUS_NONE
+
+
 def is_idle(state: ContextState) -> bool:
+    """False, too, if something is amiss. A wait then says what. This needs no current context."""
+    query = state.calls.query
     with state.streams_lock:
-        return all(is_done(state.cu, "cuStreamQuery", stream) for stream in state.streams)
+        if state.captures:
+            return False
+        for _, stream in state.streams:
+            if query(stream):
+                return False
+    if state.in_flight.pending:
+        state.in_flight.reap()
+    return not state.in_flight.pending
 
 
 def for_streams(
     state: ContextState, timeout: float | None = None, *, only: int | None = None, default_too: bool = False
 ) -> None:
-    """Wait for what is now in all our streams, or in `only` one."""
+    """Wait for what we have queued so far, or for what is in `only` one stream."""
     cu = state.cu
+    state.refuse_in_capture("wait for the device")
     # Events, since another thread may never let a stream run empty.
     events: list[raw.CUevent] = []
     try:
         with state.streams_lock:
-            streams = [only] if only else [*state.streams]
+            streams = [only] if only else [stream for stream, _ in state.streams]
             for stream in [*streams, raw.CU_STREAM_LEGACY] if default_too else streams:
-                if not is_done(cu, "cuStreamQuery", stream):
+                if not (state.captures and is_capturing(cu, stream)) and not is_done(
+                    cu, "cuStreamQuery", stream
+                ):
                     cu.cuEventCreate(event := raw.CUevent(), raw.CU_EVENT_DISABLE_TIMING)
                     events.append(event)
                     cu.cuEventRecord(event, stream)
-        for_events(cu, events, timeout)
+        for_events(cu, events if only else [*events, *state.in_flight.last_events()], timeout)
     finally:
         for event in events:
             cu.unchecked.cuEventDestroy(event)
+
+
+def for_context(state: ContextState) -> bool:
+    """Wait for other libraries' streams too. False if a capture forbids that."""
+    with state.capture_lock:
+        if not state.captures and (status := state.calls.wait_for_context()):
+            raise state.cu._error("cuCtxSynchronize", (), status)
+        return not state.captures
+
+
+def raise_callback_error(state: ContextState) -> None:
+    if state.callback_errors:
+        raise state.callback_errors.popleft()
 
 
 def for_events(cu: raw.Api, events: Collection[object], timeout: float | None) -> None:

@@ -34,6 +34,14 @@ class CpuDriver:
             raise ArgumentError(f"memory_bytes takes a positive integer, got {memory_bytes!r}")
         self._system = System(int(count), memory_bytes)
 
+    def host_address(self, address: int) -> tuple[int, object]:
+        """Where the host has the byte at a device address, and what keeps that there. DLPack uses it."""
+        with self._system.lock:
+            region = self._system.space.find(address, 0)
+            if region is None or region.store is None:
+                raise BufferError(f"the CPU driver has no memory at {address:#x}")
+            return region.store.bytes.ctypes.data + region.offset + address - region.start, region.store
+
     def resolve(self, symbol: str, version: int, argtypes: Sequence[Any] | None) -> Callable[..., int] | None:
         declaration = declarations().get((symbol, version))
         if declaration is None:

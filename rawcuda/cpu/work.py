@@ -6,10 +6,12 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator
-from typing import TYPE_CHECKING
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, TypeAlias
 
 import numpy as np
 
+from rawcuda import raw
 from rawcuda.cpu.status import StatusError
 
 if TYPE_CHECKING:
@@ -36,12 +38,26 @@ class Task:
         self.finished_at = time.perf_counter()
 
 
+Work: TypeAlias = Callable[[], Iterable[None]]  # gives its steps, as often as a graph asks
+
+
+@dataclass(eq=False)
+class Capture:
+    """Work in the order in which it was captured, which suits any dependencies that it has."""
+
+    origin: Stream
+    nodes: list[Work] = field(default_factory=list)
+    unjoined: set[Stream] = field(default_factory=set)
+    is_spoiled: bool = False
+
+
 class Stream:
     def __init__(self, context: Context, *, is_blocking: bool, priority: int = 0) -> None:
         self.context = context
         self.is_blocking = is_blocking
         self.priority = priority
         self.is_destroyed = False
+        self.capture: Capture | None = None
         self._queue: deque[Task] = deque()
 
     @property
@@ -52,12 +68,18 @@ class Stream:
 
     def tails(self) -> list[Task]:
         """What new work comes after. The default stream and the blocking ones wait for each other."""
+        self.refuse_if_captured()
         default = self.context.default_stream
         if self is default:
             others = [stream for stream in self.context.streams if stream.is_blocking]
         else:
             others = [default] if self.is_blocking else []
         return [stream.queue[-1] for stream in (self, *others) if stream.queue]
+
+    def refuse_if_captured(self) -> None:
+        if self.capture:
+            self.capture.is_spoiled = True
+            raise StatusError(raw.CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED, "a stream is being captured")
 
     def abandon(self) -> None:
         for task in self._queue:
@@ -82,12 +104,19 @@ class Worker:
         stream.queue.append(task := Task(iter(steps), [*stream.tails(), after]))
         return task
 
-    def submit_action(self, stream: Stream, action: Callable[[], None]) -> Task:
+    def queue(self, stream: Stream, work: Work) -> None:
+        if stream.capture:
+            stream.capture.nodes.append(work)
+            stream.capture.unjoined.add(stream)
+        else:
+            self.submit(stream, work())
+
+    def submit_action(self, stream: Stream, action: Callable[[], object]) -> None:
         def steps() -> Iterator[None]:
             action()
             yield
 
-        return self.submit(stream, steps())
+        self.queue(stream, steps)
 
     def wait(self, goals: list[Task]) -> None:
         while not self._advance(goals):

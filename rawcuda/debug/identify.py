@@ -46,7 +46,7 @@ class Survey:
     DEVICE_KINDS = ("buffer", "global", "kept", "device", "managed", "pinned")
 
     def __init__(self, apis: Sequence[raw.Api]) -> None:
-        self._apis = apis
+        self._apis = [api for api in apis if api.supports("cuPointerGetAttribute")]
         self._items = [item for state in inventory.states_of(apis) for item in inventory.items(state)]
         self._ledgers: list[Ledger] = [api.driver.ledger for api in apis if hasattr(api.driver, "ledger")]
 

@@ -5,9 +5,11 @@ from __future__ import annotations
 import contextlib
 import ctypes
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from rawcuda import raw
+from rawcuda.core.allocation import pointer_attribute
 from rawcuda.spans import Span
 
 _LABELS = {"device": "device memory", "managed": "managed memory", "pinned": "pinned host memory"}
@@ -22,11 +24,7 @@ class Known(Span):
 
 def known_to_driver(cu: raw.Api, address: int) -> Known | None:
     """It needs no current context."""
-
-    def attribute(code: int) -> int | None:
-        failed = cu.unchecked.cuPointerGetAttribute(ctypes.byref(value := ctypes.c_uint64()), code, address)
-        return None if failed else value.value
-
+    attribute = partial(pointer_attribute, cu, address=address)
     memory_type = attribute(raw.CU_POINTER_ATTRIBUTE_MEMORY_TYPE)
     if not memory_type:
         return None

@@ -8,9 +8,9 @@ from typing import NamedTuple
 import numpy as np
 
 from rawcuda.core import transfer
-from rawcuda.core.buffer import Buffer
+from rawcuda.core.buffer import Buffer, ours
 from rawcuda.core.layout import Layout, Order
-from rawcuda.core.state import ContextState
+from rawcuda.core.lifetime import Resource
 from rawcuda.core.transfer import Region
 from rawcuda.core.values import blame, typed_array
 from rawcuda.errors import ArgumentError
@@ -28,16 +28,18 @@ class Cargo(NamedTuple):
     write: Callable[[Buffer], None]
 
 
-def pack(value: object, state: ContextState, order: Order | None) -> Cargo:
+def pack(value: object, context: Resource, order: Order | None) -> Cargo:
+    with blame("put"):
+        value = ours(context, value)
     if isinstance(value, Buffer):
         with blame("put"):
-            value._check_context(state)
+            value._check_context(context.state)
         if isinstance(value, Tree):
             return _device_tree(value)
         layout = Layout.packed(value.shape, value.dtype, order or value._layout.order)
         return Cargo(layout, None, lambda target: target.copy_from(value))
     if isinstance(value, list | tuple | Struct):
-        survey = Survey(value, state)
+        survey = Survey(value, context)
         if survey.buffers:
             raise _points_outside(value)
         encoding = Encoding(survey)

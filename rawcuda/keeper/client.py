@@ -51,7 +51,7 @@ class Keeper:
 
         An array lands in C order and a buffer in its own, unless `order` says otherwise.
         """
-        layout, atlas, write = cargo.pack(value, self._context.state, order)
+        layout, atlas, write = cargo.pack(value, self._context, order)
         with self._filling(name, layout, atlas, replace) as buffer:
             write(buffer)
 
@@ -136,6 +136,7 @@ class Keeper:
 
         with self._context.use():
             collect(state)
+            state.refuse_in_capture("allocate")
             step = virtual.granularity(device, shareable=True)
             mapped_bytes = max(-(-layout.nbytes // step), 1) * step
             if mapped_bytes > device.total_bytes:

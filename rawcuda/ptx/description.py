@@ -30,6 +30,12 @@ class Function:
     def source_name(self) -> str:
         return source_name(self.name).short
 
+    @property
+    def linkage(self) -> str | None:
+        """Such as "visible" or "extern". None if it is private to its module."""
+        found = re.match(r"\.(visible|extern|weak)\b", self._head["function"])
+        return found[1] if found else None
+
     @cached_property
     def parameters(self) -> tuple[Parameter, ...]:
         return (

@@ -109,9 +109,12 @@ class Api(Functions[None]):
             try:
                 status = function(*arguments)
             except ctypes.ArgumentError as error:
+                if any(map(_is_cuda_pythons, arguments)):
+                    return checked(*(int(value) if _is_cuda_pythons(value) else value for value in arguments))
                 raise ArgumentError(f"{_prototype(declaration)}: {error}") from None
             if status:
                 raise describe_failure(declaration, arguments, status)
+            return None
 
         checked.__name__ = checked.__qualname__ = declaration.name
         checked.__doc__ = _prototype(declaration)
@@ -130,6 +133,11 @@ def _declaration(name: str) -> Declaration:
     if not isinstance(declaration, Declaration):
         raise ArgumentError(f"the driver API has no function {name!r}")
     return declaration
+
+
+def _is_cuda_pythons(value: object) -> bool:
+    """One of cuda.bindings' handles or device pointers."""
+    return hasattr(value, "getPtr") and hasattr(value, "__int__")
 
 
 def _major_minor(version: int) -> tuple[int, int]:

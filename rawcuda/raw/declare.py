@@ -18,6 +18,9 @@ if TYPE_CHECKING:
 class Handle(ctypes.c_void_p):
     """An opaque driver handle. Each kind is its own type, so a stream does not pass for a context."""
 
+    def __int__(self) -> int:
+        return self.value or 0
+
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.value or 0:#x})"
 

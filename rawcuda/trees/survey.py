@@ -10,9 +10,9 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from rawcuda.core.buffer import Buffer
-from rawcuda.core.state import ContextState
-from rawcuda.core.values import MisfitError, array_of, kind_of, typed_array
+from rawcuda.core.buffer import Buffer, ours
+from rawcuda.core.lifetime import Resource
+from rawcuda.core.values import MisfitError, array_of, is_foreign, kind_of, typed_array
 from rawcuda.errors import ArgumentError, ClosedError
 from rawcuda.trees.atlas import Group
 from rawcuda.trees.bulk import join_rows
@@ -37,19 +37,19 @@ class Gathering:
 
 
 class Survey:
-    def __init__(self, root: object, state: ContextState) -> None:
+    def __init__(self, root: object, context: Resource) -> None:
         self.root = root
         self.gatherings: dict[tuple[str, Kind], Gathering] = {}
         self.buffers: list[Buffer] = []
         self.owners: list[Gathering] = []  # by node number
         self.homes: dict[int, tuple[int, int]] = {}  # a record inside another node: that node, and how far in
-        self._state = state
+        self._context = context
         self._numbers: dict[int, int] = {}  # by the object's id
         self._unindexed: tuple[Any, ...] = ()  # the ids and numbers of the last leaves added in bulk
         self._unvisited: deque[tuple[Gathering, Any, int]] = deque()
 
         try:
-            if root is None or isinstance(root, Buffer):
+            if root is None or isinstance(root, Buffer) or is_foreign(root):
                 raise MisfitError(f"is a list, an array or a Struct, got {kind_of(root)}")
             self._point(root, None)
         except MisfitError as error:
@@ -122,6 +122,8 @@ class Survey:
             leaf = typed_array(value) if target is None else _array_for(value, target)
             self._index_bulk()
             return self._node("leaf", _element(leaf.dtype, target), value, leaf)
+        if isinstance(buffer := ours(self._context, value), Buffer):
+            return self._buffer(buffer, target)
         if target is None:
             advice = "; numbers go in an array, which has a dtype" if np.isscalar(value) else ""
             raise MisfitError(
@@ -130,7 +132,7 @@ class Survey:
         raise MisfitError(f"is a {target.name}*, which cannot point to {kind_of(value)}")
 
     def _buffer(self, buffer: Buffer, target: Kind | None) -> int:
-        buffer._check_as_pointer(self._state)
+        buffer._check_as_pointer(self._context.state)
         wanted = target.dtype if isinstance(target, Numbers) else np.dtype(np.uint64)
         if isinstance(target, Numbers | PointerTo) and buffer.dtype != wanted:
             raise MisfitError(f"takes {wanted}, got {buffer._label}")

@@ -39,8 +39,10 @@ class Tree(Buffer):
         super().__init__(memory, Region(memory.address + node.offset, node.layout))
         self._is_view = path is not None
 
-    def download(self) -> Any:
+    def download(self, out: Any = None) -> Any:
         """The structure as it is now, in new lists, arrays and structs. A `Buffer` stays a `Buffer`."""
+        if out is not None:
+            raise ArgumentError("a tree comes back as new objects, so it takes no `out`")
         decoding = self._contents.decode(self._resource)
         value = decoding.value_of(self._node)
         if error := decoding.first_broken(value):
@@ -155,12 +157,12 @@ class _Contents:
 
 def upload_tree(context: Resource, value: object) -> Tree:
     context.hold()
-    return _upload(context, Encoding(Survey(value, context.state)))
+    return _upload(context, Encoding(Survey(value, context)))
 
 
 def pack_by_value(context: Resource, value: Struct, may_upload: bool) -> tuple[bytes, dict[int, Buffer]]:
     """A struct's bytes for a global or a kernel. What it points to on the host goes up as a tree."""
-    encoding = Encoding(Survey(value, context.state))
+    encoding = Encoding(Survey(value, context))
     start, buffers = encoding.atlas.root.offset, encoding.survey.buffers
     own = (start <= encoding.slots) & (encoding.slots < start + value._nbytes())
     pointers = dict(zip((encoding.slots[own] - start).tolist(), encoding.targets[own].tolist(), strict=True))

@@ -306,7 +306,7 @@ def test_dimensions(ctx, kernels, grid, block, expected):
         ({"grid": (1, 70000)}, "grid.y takes 1 to 65535, got 70000"),
         ({"block": 2048}, "block.x takes 1 to 1024, got 2048"),
         ({"block": 128}, "a block of it holds at most 64 threads, got 128; each thread takes"),
-        ({"shared_bytes": 65536}, "shared_bytes takes at most 49,152, got 65,536"),
+        ({"shared_bytes": 1 << 20}, ", got 1,048,576"),
         (
             {"grid": 1000 / 256},
             "one to three positive integers, and shared_bytes a count of bytes; got grid=3.9",

@@ -12,11 +12,19 @@ import rawcuda
 from rawcuda import raw
 from tests.support import KERNELS, in_child, in_thread, is_allocated, load, once, refused
 
+
+def empty_graph(ctx):
+    with ctx.capture() as graph:
+        return graph
+
+
 OWNERS = {
     "Context": (lambda ctx: rawcuda.Context(), lambda it: it.alloc(1, np.int8)),
     "Buffer": (lambda ctx: ctx.alloc(3, np.int8), lambda it: it.download()),
     "Module": (lambda ctx: load(ctx, "timing"), lambda it: it.kernels["store"]),
     "Stream": (lambda ctx: ctx.create_stream(), lambda it: it.synchronize()),
+    "Pool": (lambda ctx: ctx.create_pool(), lambda it: it.alloc(1, np.int8)),
+    "Graph": (empty_graph, lambda it: it.launch()),
     "Event": (lambda ctx: ctx.stream.record(), lambda it: it.synchronize()),
 }
 
@@ -75,8 +83,15 @@ def test_a_finalizer_only_queues_the_free(spy):
         spy.calls.clear()
         in_thread(gc.collect)
         assert spy.calls == []
-        ctx.alloc(1, np.int8)
+        ctx.alloc(2, np.int8)
         assert spy.calls.count("cuMemFree") == 1
+
+
+def test_a_dropped_block_serves_the_next_buffer_of_its_size_once_the_device_is_done(ctx, latch):
+    address = ctx.alloc(3, np.int32).address
+    assert ctx.alloc(12, np.uint8).address == address
+    latch.hold()
+    assert ctx.alloc(12, np.uint8).address != address
 
 
 def test_nothing_is_freed_under_queued_work(ctx, latch):
@@ -108,7 +123,7 @@ def test_a_close_never_frees_under_another_threads_call(spy, call):
         in_thread(victim.close)
         during.append(releases.intersection(spy.calls))
 
-    spy.hooks["cuMemcpyDtoH" if call == "download" else "cuLaunchKernelEx"] = close_meanwhile
+    spy.hooks["cuMemcpyDtoHAsync" if call == "download" else "cuLaunchKernelEx"] = close_meanwhile
     _ = out.download() if call == "download" else report(out)
     assert during == [set()]
     rawcuda.shared_context().synchronize()
@@ -120,7 +135,7 @@ def test_a_close_never_frees_under_another_threads_call(spy, call):
 @pytest.mark.parametrize(
     ("make", "failing", "undone"),
     [
-        (lambda ctx: ctx.upload(np.zeros(3)), "cuMemcpyHtoD", "cuMemFree"),
+        (lambda ctx: ctx.upload(np.zeros(3, "i4,f4")), "cuMemcpyHtoD", "cuMemFree"),
         (lambda ctx: ctx.stream.record(), "cuEventRecord", "cuEventDestroy"),
         (lambda ctx: rawcuda.Context.create(ctx.device), "cuStreamCreate", "cuCtxDestroy"),
     ],

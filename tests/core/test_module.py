@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import rawcuda
-from rawcuda.core.image import read_image
+from rawcuda.core.image import identify, read_source
 from tests.ptx.test_parser import BANNER
 from tests.support import HEADER, KERNELS, load, needs_program, once, only_gpu, refused
 
@@ -150,12 +150,12 @@ def test_parameter_layouts_match_the_drivers(ctx, cu):
 @pytest.mark.parametrize("form", ["-cubin", "-fatbin"])
 def test_a_binarys_symbols_are_read_without_a_driver(compiled, form):
     path = compiled("symbols", form, "-arch=sm_90")
-    image = read_image(path)
+    image = identify(*read_source(path))
     assert {"_Z4bumpv", "_ZN3sim4tickEPi"} <= set(image.kernels)
     assert {"counter", "_ZN3sim5coeffE", "weights"} <= set(image.variables)
     for length in (5, 70, len(image.data) // 2, len(image.data) - 1):
         with refused(rawcuda.ImageError, "the image is cut short or damaged"):
-            read_image(image.data[:length])
+            identify("the image", image.data[:length])
 
 
 @needs_program("gcc")
@@ -163,7 +163,7 @@ def test_host_code_is_not_a_cubin(tmp_path):
     subprocess.run(["gcc", "-c", "-xc", "-", "-o", tmp_path / "host.o"], input=b"int x;", check=True)
     if (tmp_path / "host.o").read_bytes().startswith(b"\x7fELF"):
         with refused(rawcuda.ImageError, "host.o is host code, not a cubin"):
-            read_image(tmp_path / "host.o")
+            identify(*read_source(tmp_path / "host.o"))
 
 
 @pytest.mark.parametrize("form", [["-cubin"], ["-fatbin"], ["-fatbin", "-Xfatbin=-compress-all"]], ids=str)

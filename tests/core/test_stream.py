@@ -65,7 +65,7 @@ def test_wrong_streams_and_events(ctx, other_ctx):
     buffer, closed = ctx.alloc(1, np.int8), ctx.create_stream()
     closed.close()
     for call, kind, message in [
-        (lambda: buffer.fill(0, stream=0), TypeError, "stream is a Stream, or None for the context's own"),
+        (lambda: buffer.fill(0, stream=0), TypeError, "got the int 0; ctx.wrap_stream takes a bare handle"),
         (lambda: buffer.fill(0, stream=other_ctx.stream), ValueError, "belongs to another context"),
         (lambda: buffer.fill(0, stream=closed), rawcuda.ClosedError, "a stream was closed"),
         (lambda: ctx.stream.wait(buffer), TypeError, "a stream waits for an Event or a Stream, got a Buffer"),

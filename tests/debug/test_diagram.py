@@ -93,7 +93,7 @@ def test_large_structures_are_abridged_and_little_is_read(spy):
             "... 4,997 more",
             "[4999] -> #4",
         ]
-        assert spy.calls.count("cuMemcpyDtoH") < 30
+        assert 0 < spy.calls.count("cuMemcpyDtoH") < 30
 
 
 def test_a_whole_context_and_a_bare_address(other_ctx):

@@ -8,10 +8,15 @@ from importlib import metadata
 from pathlib import Path
 
 import rawcuda
-from tools.benchmark import cpu, debug, keeper, launch, startup, trees
+from tools.benchmark import cpu, debug, keeper, launch, pools, startup, transfers, trees
 
 BENCHMARKS = {
     "launch": launch.run,
+    "graph": launch.run_graph,
+    "upload": transfers.run_upload,
+    "download": transfers.run_download,
+    "sweep": transfers.run_sweep,
+    "pool": pools.run,
     "import": startup.run_import,
     "parse": startup.run_parse,
     "tree-up": trees.run_upload,
@@ -31,6 +36,7 @@ def machine() -> dict[str, str]:
         if package.name.startswith(("cuda-bindings", "cuda-core", "cupy")) or package.name in (
             "numpy",
             "numba",
+            "torch",
         ):
             found[package.name] = package.version
     try:

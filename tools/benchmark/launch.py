@@ -21,6 +21,8 @@ BATCH, ROUNDS, THREADS = 200, 301, 32
 SYMBOL = "_Z4axpyPfPKffi"
 C_LOOP, PREPARED, ONE_SHOT = "C loop", "rawcuda, prepared", "rawcuda, one-shot"
 
+GRAPH = "rawcuda, a graph"
+
 Candidates = Iterator[tuple[str, Callable[[], object]]]
 
 
@@ -57,6 +59,28 @@ def run() -> Result:
         figures,
         targets,
         notes,
+    )
+
+
+def run_graph() -> Result:
+    with rawcuda.Context(driver="cuda") as ctx, ctx.activate():
+        kernel = ctx.load(ptx_path("vector")).kernels["axpy"]
+        buffers = [ctx.upload(np.ones(THREADS, np.float32)) for _ in range(2)]
+        queuers = dict([*_c_loop(ctx, kernel, buffers), *_rawcuda(kernel, buffers)])
+        with ctx.capture() as graph:
+            queuers[PREPARED]()
+        cu, stream = raw.load("cuda").unchecked, ctx.stream.handle
+
+        def to_completion(queue: Callable[[], object]) -> Callable[[], object]:
+            return lambda: (queue(), cu.cuStreamSynchronize(stream))
+
+        queuers = {C_LOOP: queuers[C_LOOP], PREPARED: queuers[PREPARED], GRAPH: graph.launch}
+        seconds = interleaved({name: to_completion(queue) for name, queue in queuers.items()}, ROUNDS)
+    return Result(
+        f"{BATCH} launches, to completion, median of {ROUNDS}",
+        "us",
+        {name: value * 1e6 for name, value in seconds.items()},
+        [Target("the graph over the C loop", seconds[GRAPH] / seconds[C_LOOP], 0.45)],
     )
 
 

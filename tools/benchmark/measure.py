@@ -29,6 +29,7 @@ class Result:
     figures: dict[str, float]
     targets: list[Target]
     notes: list[str] = field(default_factory=list)
+    shows_ratios: bool = True
 
     def __str__(self) -> str:
         first, width = next(iter(self.figures.values())), max(map(len, self.figures))
@@ -36,7 +37,7 @@ class Result:
             [
                 self.title,
                 *(
-                    f"  {name:{width}} {v:10.3f} {self.unit} {v / first:8.2f}x"
+                    f"  {name:{width}} {v:10.3f} {self.unit}" + f" {v / first:8.2f}x" * self.shows_ratios
                     for name, v in self.figures.items()
                 ),
                 *(f"  {t}" for t in self.targets),

@@ -88,6 +88,14 @@ def cuMemAllocManaged(system: System, address: Out, nbytes: int, flags: int) -> 
 
 
 @call()
+def cuMemPrefetchAsync_v8000(system: System, address: int, nbytes: int, device: int, stream: int) -> None:
+    system.stream(stream)
+    require(nbytes and known_region(system, address, nbytes).kind == "managed", "it is not managed memory")
+    if device != raw.CU_DEVICE_CPU:
+        system.device(device)
+
+
+@call()
 def cuMemFree(system: System, address: int) -> None:
     if address:
         _release(system, address, "device", "managed")

@@ -68,8 +68,8 @@ def _copy(system: System, to: _End, source: _End, width: int, height: int, handl
     target, origin = (_rectangle(system, end, width, height, writes=end is to) for end in (to, source))
     is_on_device = to.address in DEVICE_ADDRESSES and source.address in DEVICE_ADDRESSES
     # Pageable memory may be gone once the call returns.
-    waits = (handle is None and not is_on_device) or target.region is None
-    if origin.region is None and not waits:
+    waits = (handle is None and not is_on_device) or (target.region is None and not stream.capture)
+    if origin.region is None and not waits and not stream.capture:
         origin = origin._replace(rows=origin.rows.copy())
     if waits:
         system.worker.wait(stream.tails())
@@ -91,17 +91,21 @@ def _fill(system: System, size: int, to: _End, value: int, count: int, height: i
 
 @call()
 def cuMemcpy2DAsync(system: System, description: Out, stream: int | None) -> None:
+    """It takes the description of a box, too."""
     require(description)
+    box = description[0]
 
-    def end(prefix: str) -> _End:
-        side, x, y, pitch = (
-            getattr(description[0], prefix + name) for name in ("MemoryType", "XInBytes", "Y", "Pitch")
+    def end(prefix: str, plane: int) -> _End:
+        side, x, y, z, pitch, height = (
+            getattr(box, prefix + name, 0) for name in ("MemoryType", "XInBytes", "Y", "Z", "Pitch", "Height")
         )
         require(side, f"{prefix}MemoryType is not set")
-        start = getattr(description[0], prefix + ("Host" if side == _HOST else "Device")) or 0
-        return _End(side, start + y * pitch + x, pitch)
+        require(not plane or height >= box.Height, f"{prefix}Height is less than Height")
+        start = getattr(box, prefix + ("Host" if side == _HOST else "Device")) or 0
+        return _End(side, start + ((z + plane) * height + y) * pitch + x, pitch)
 
-    _copy(system, end("dst"), end("src"), description[0].WidthInBytes, description[0].Height, stream)
+    for plane in range(getattr(box, "Depth", 1)):
+        _copy(system, end("dst", plane), end("src", plane), box.WidthInBytes, box.Height, stream)
 
 
 @call()
@@ -109,7 +113,8 @@ def cuMemcpy2D(system: System, description: Out) -> None:
     cuMemcpy2DAsync(system, description, None)
 
 
-IMPLEMENTED["cuMemcpy2DUnaligned"] = IMPLEMENTED["cuMemcpy2D"]
+IMPLEMENTED["cuMemcpy2DUnaligned"] = IMPLEMENTED["cuMemcpy3D"] = IMPLEMENTED["cuMemcpy2D"]
+IMPLEMENTED["cuMemcpy3DAsync"] = IMPLEMENTED["cuMemcpy2DAsync"]
 
 
 def _with_async_twin(name: str, function: Any) -> None:

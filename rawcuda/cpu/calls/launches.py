@@ -5,33 +5,115 @@ from __future__ import annotations
 import ctypes
 import itertools
 import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 
 from rawcuda import raw
-from rawcuda.cpu.calls.devices import MAX_BLOCK, MAX_GRID
+from rawcuda.cpu.calls.devices import (
+    MAX_BLOCK,
+    MAX_GRID,
+    RESIDENT_BLOCKS,
+    RESIDENT_SHARED_BYTES,
+    RESIDENT_THREADS,
+)
 from rawcuda.cpu.calls.modules import Function
-from rawcuda.cpu.calls.table import Out, call
+from rawcuda.cpu.calls.table import Out, call, put
 from rawcuda.cpu.executor.grid import Launch
 from rawcuda.cpu.executor.instructions.calls import MOST_LOCAL_BYTES
+from rawcuda.cpu.executor.program import RESERVED_SHARED
 from rawcuda.cpu.status import StatusError, require
 from rawcuda.cpu.system import System
+
+
+@dataclass
+class Pending:
+    """A launch as `Work`."""
+
+    make: Callable[[], Launch]
+    is_cooperative: bool
+
+    def __call__(self) -> Iterator[None]:
+        return self.make().run()
 
 
 @call()
 def cuLaunchKernelEx(system: System, config: Out, handle: int, table: Out, extra: Out) -> None:
     require(config)
-    *dimensions, stream, _, attribute_count = (
+    *dimensions, stream, attributes, attribute_count = (
         getattr(config[0], field[0]) for field in raw.CUlaunchConfig._fields_
     )
-    require(not attribute_count, "the CPU driver takes no launch attributes", raw.CUDA_ERROR_NOT_SUPPORTED)
-    cuLaunchKernel(system, handle, *dimensions, stream.value or 0, table, extra)
+    is_cooperative = False
+    for attribute in attributes[:attribute_count]:
+        reason = "the CPU driver takes only the launch attribute that makes it cooperative"
+        require(attribute.id == raw.CU_LAUNCH_ATTRIBUTE_COOPERATIVE, reason, raw.CUDA_ERROR_NOT_SUPPORTED)
+        is_cooperative = bool(attribute.value.cooperative)
+    _launch(system, handle, dimensions, stream.value or 0, table, extra, is_cooperative)
 
 
 @call()
 def cuLaunchKernel(system: System, handle: int, *rest: Out) -> None:
-    grid, block, (shared_bytes, stream_handle, table, extra) = rest[:3], rest[3:6], rest[6:]
+    _launch(system, handle, rest[:7], rest[7], rest[8], rest[9], False)
+
+
+@call()
+def cuLaunchCooperativeKernel(system: System, handle: int, *rest: Out) -> None:
+    _launch(system, handle, rest[:7], rest[7], rest[8], None, True)
+
+
+@call()
+def cuOccupancyMaxActiveBlocksPerMultiprocessor(
+    system: System, count: Out, handle: int, threads: int, shared_bytes: int
+) -> None:
+    require(threads > 0)
+    put(count, _occupancy(system.find(handle, Function), threads, shared_bytes))
+
+
+@call()
+def cuOccupancyMaxPotentialBlockSize(
+    system: System, grid: Out, block: Out, handle: int, shared_for: int, shared_bytes: int, limit: int
+) -> None:
+    require(
+        not shared_for,
+        "the CPU driver takes only a fixed size of shared memory",
+        raw.CUDA_ERROR_NOT_SUPPORTED,
+    )
+    function = system.find(handle, Function)
+    put(block, min(function.most_threads, limit or function.most_threads))
+    put(grid, _occupancy(function, block[0], shared_bytes))
+
+
+def _occupancy(function: Function, threads: int, shared_bytes: int) -> int:
+    if threads > function.most_threads or shared_bytes > function.dynamic_shared_limit:
+        return 0
+    shared_bytes += function.kernel.static_shared_bytes + RESERVED_SHARED.nbytes
+    return min(
+        RESIDENT_BLOCKS, RESIDENT_THREADS // (threads + -threads % 32), RESIDENT_SHARED_BYTES // shared_bytes
+    )
+
+
+def _launch(
+    system: System,
+    handle: int,
+    dimensions: Sequence[int],
+    stream_handle: int,
+    table: Out,
+    extra: Out,
+    is_cooperative: bool,
+) -> None:
     stream, function = system.stream(stream_handle), system.find(handle, Function)
+    require(
+        stream.context is function.context,
+        "the kernel belongs to another context",
+        raw.CUDA_ERROR_INVALID_HANDLE,
+    )
+    system.worker.queue(stream, checked_launch(function, dimensions, table, extra, is_cooperative))
+
+
+def checked_launch(
+    function: Function, dimensions: Sequence[int], table: Out, extra: Out, is_cooperative: bool
+) -> Pending:
+    grid, block, shared_bytes = tuple(dimensions[:3]), tuple(dimensions[3:6]), dimensions[6]
     kernel, context = function.kernel, function.context
-    require(stream.context is context, "the kernel belongs to another context", raw.CUDA_ERROR_INVALID_HANDLE)
     for name, lengths, limits in [("grid", grid, MAX_GRID), ("block", block, MAX_BLOCK)]:
         fits = all(1 <= length <= limit for length, limit in zip(lengths, limits, strict=True))
         require(fits, f"the {name} {lengths} is outside (1, 1, 1) to {limits}")
@@ -44,9 +126,14 @@ def cuLaunchKernel(system: System, handle: int, *rest: Out) -> None:
         reason = f"the CPU driver does not run {name}, at {kernel.program.place_of(kernel.unsupported)}"
         raise StatusError(raw.CUDA_ERROR_NOT_SUPPORTED, reason)
 
-    launch = Launch(kernel, context, grid, block, shared_bytes, _arguments(function, table, extra))
+    fits = not is_cooperative or math.prod(grid) <= _occupancy(function, math.prod(block), shared_bytes)
+    require(fits, "its blocks cannot all run at once", raw.CUDA_ERROR_COOPERATIVE_LAUNCH_TOO_LARGE)
+
+    arguments = _arguments(function, table, extra)
     context.services_used |= kernel.services
-    system.worker.submit(stream, launch.run())
+    return Pending(
+        lambda: Launch(kernel, context, grid, block, shared_bytes, arguments, is_cooperative), is_cooperative
+    )
 
 
 def _arguments(function: Function, table: Out, extra: Out) -> bytes:

@@ -6,6 +6,8 @@ import ctypes
 import math
 import os
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -54,19 +56,9 @@ def cuModuleLoadDataEx(
     system: System, handle: Out, image: int, count: int, options: Out, values: Out
 ) -> None:
     context = system.context()
-    require(handle and image and (not count or (options and values)))
-    settings = {options[place]: values[place] or 0 for place in range(count)}
-    require(set(settings) <= set(range(raw.CU_JIT_NUM_OPTIONS)), "there is an unknown option")
-    try:
-        put(handle, _load(system, context, ctypes.string_at(image)))
-    except StatusError as error:
-        log, room = (
-            settings.get(raw.CU_JIT_ERROR_LOG_BUFFER),
-            settings.get(raw.CU_JIT_ERROR_LOG_BUFFER_SIZE_BYTES),
-        )
-        if log and room:
-            write_text(log, room, error.reason.encode())
-        raise
+    require(handle and image)
+    with logging_to(settings_of(count, options, values)):
+        put(handle, load(system, context, ctypes.string_at(image)))
 
 
 @call()
@@ -82,7 +74,7 @@ def cuModuleLoad(system: System, handle: Out, path: int) -> None:
         image = Path(os.fsdecode(ctypes.string_at(path))).read_bytes()
     except OSError as error:
         raise StatusError(raw.CUDA_ERROR_FILE_NOT_FOUND, str(error)) from None
-    put(handle, _load(system, context, image))
+    put(handle, load(system, context, image))
 
 
 @call()
@@ -162,8 +154,26 @@ def cuFuncSetAttribute(system: System, handle: int, attribute: int, value: int) 
         require(attribute == raw.CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT and -1 <= value <= 100)
 
 
-def _load(system: System, context: Context, image: bytes) -> int:
-    source = _checked_source(image)
+def settings_of(count: int, options: Out, values: Out) -> dict[int, int]:
+    require(not count or (options and values))
+    settings = {options[place]: values[place] or 0 for place in range(count)}
+    require(set(settings) <= set(range(raw.CU_JIT_NUM_OPTIONS)), "there is an unknown option")
+    return settings
+
+
+@contextmanager
+def logging_to(settings: dict[int, int]) -> Iterator[None]:
+    try:
+        yield
+    except StatusError as error:
+        log, room = map(settings.get, (raw.CU_JIT_ERROR_LOG_BUFFER, raw.CU_JIT_ERROR_LOG_BUFFER_SIZE_BYTES))
+        if log and room:
+            write_text(log, room, error.reason.encode())
+        raise
+
+
+def load(system: System, context: Context, image: bytes) -> int:
+    source = checked_source(image)
     regions: list[Region] = []
 
     def place(variable: Variable) -> Region:
@@ -185,7 +195,7 @@ def _load(system: System, context: Context, image: bytes) -> int:
     return system.register(Module(context, program, regions))
 
 
-def _checked_source(image: bytes) -> Source:
+def checked_source(image: bytes) -> Source:
     """Refuse all that a GPU's driver does, though `Source` could read it."""
     require(
         not image.startswith(BINARY_MAGIC), "the CPU driver runs only PTX", raw.CUDA_ERROR_NO_BINARY_FOR_GPU

@@ -9,7 +9,7 @@ from rawcuda.cpu.calls.contexts import PRIORITIES
 from rawcuda.cpu.calls.table import IMPLEMENTED, Out, call, put
 from rawcuda.cpu.status import require
 from rawcuda.cpu.system import Context, System
-from rawcuda.cpu.work import Stream, Task
+from rawcuda.cpu.work import Capture, Stream, Task
 
 
 @dataclass
@@ -17,6 +17,7 @@ class Event:
     context: Context
     is_timed: bool
     recorded: Task | None = None
+    captured: tuple[Capture, Stream] | None = None
 
     def goals(self) -> list[Task]:
         return [self.recorded] if self.recorded else []
@@ -72,7 +73,23 @@ def cuStreamSynchronize(system: System, handle: int) -> None:
 @call()
 def cuStreamWaitEvent(system: System, handle: int, event: int, flags: int) -> None:
     require(not flags, "the flags must be 0")
-    system.worker.submit(system.stream(handle), after=system.find(event, Event).recorded)
+    stream, awaited = system.stream(handle), system.find(event, Event)
+    if awaited.captured and awaited.captured[0].origin.capture:
+        stream.capture = capture = awaited.captured[0]
+        capture.unjoined = capture.unjoined - {awaited.captured[1]} | {stream}
+    else:
+        require(
+            not stream.capture,
+            "a capture cannot wait for other work",
+            raw.CUDA_ERROR_STREAM_CAPTURE_ISOLATION,
+        )
+        system.worker.submit(stream, after=awaited.recorded)
+
+
+@call()
+def cuLaunchHostFunc(system: System, handle: int, function: int, data: int) -> None:
+    require(function)
+    system.worker.submit_action(system.stream(handle), lambda: raw.CUhostFn(function)(data))
 
 
 @call()
@@ -97,7 +114,8 @@ def cuEventRecord(system: System, handle: int, stream_handle: int) -> None:
     require(
         event.context is stream.context, "they belong to different contexts", raw.CUDA_ERROR_INVALID_HANDLE
     )
-    event.recorded = system.worker.submit(stream)
+    event.captured = (stream.capture, stream) if stream.capture else None
+    event.recorded = None if stream.capture else system.worker.submit(stream)
 
 
 @call()
@@ -126,6 +144,7 @@ IMPLEMENTED["cuEventElapsedTime_v2000"] = IMPLEMENTED["cuEventElapsedTime"]
 def _own_work(system: System, handle: int) -> list[Task]:
     """What waiting for a stream means. The default stream stands for the blocking ones too."""
     stream = system.stream(handle)
+    stream.refuse_if_captured()
     return stream.tails() if stream is stream.context.default_stream else list(stream.queue)[-1:]
 
 

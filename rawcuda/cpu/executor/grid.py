@@ -5,7 +5,8 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Iterator
-from typing import Protocol
+from contextlib import ExitStack
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -60,6 +61,7 @@ class Launch:
     grid: tuple[int, ...]
     block: tuple[int, ...]
     number: int
+    workspace: int
     dynamic_shared_bytes: int
     shared_bytes: int  # of each block, with padding
 
@@ -73,12 +75,14 @@ class Launch:
         block: tuple[int, ...],
         dynamic_shared_bytes: int,
         arguments: bytes,
+        is_cooperative: bool,
     ) -> None:
         self.kernel, self.host, self.grid, self.block = kernel, host, grid, block
         self.number = next(self._numbers)
         self.threads_per_block = math.prod(block)
         self.dynamic_shared_bytes = dynamic_shared_bytes
-        self._arguments = arguments
+        self._arguments, self._is_cooperative = arguments, is_cooperative
+        self.workspace = 0  # where a cooperative grid has its barrier
         self.arguments_address = np.zeros(1, np.uint64)
 
         self.shared_bytes, regions = 0, []
@@ -89,19 +93,23 @@ class Launch:
 
     def run(self) -> Iterator[None]:
         """Yields often, so that whoever waits can give up."""
-        space, size = self.host.space, len(self._arguments)
-        store = Store(np.frombuffer(self._arguments, np.uint8).copy())
-        region = space.add(
-            Region(space.reserve(size, gap=512), size, "the kernel's parameters", "arguments", store)
-        )
-        self.arguments_address[0] = region.start
-        try:
-            total, step = math.prod(self.grid), self._blocks_per_batch()
+        with ExitStack() as regions:
+            self.arguments_address[0] = self._place(
+                regions, self._arguments, "the kernel's parameters", "arguments"
+            )
+            if self._is_cooperative:
+                self.workspace = self._place(regions, bytes(8), "the grid's barrier", "global")
+            total = math.prod(self.grid)
+            step = total if self._is_cooperative else self._blocks_per_batch()
             for first in range(0, total, step):
                 yield from Batch(self, range(first, min(first + step, total))).run()
-        finally:
-            space.remove(region)
-            space.freed.pop()  # launches would crowd out the frees that are worth remembering
+
+    def _place(self, regions: ExitStack, data: bytes, label: str, kind: Any) -> int:
+        space, store = self.host.space, Store(np.frombuffer(data, np.uint8).copy())
+        region = space.add(Region(space.reserve(len(data), gap=512), len(data), label, kind, store))
+        regions.callback(space.freed.pop)  # launches would crowd out the frees that are worth remembering
+        regions.callback(space.remove, region)
+        return region.start
 
     def _blocks_per_batch(self) -> int:
         kernel = self.kernel

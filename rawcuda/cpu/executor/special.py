@@ -57,4 +57,6 @@ REGISTERS: dict[str, Callable[[Batch], Lanes]] = {
     ),
     **dict.fromkeys(("%clock_hi", "%globaltimer_hi"), lambda _batch: _for_all(time.time_ns() >> 32)),
     **{f"%envreg{number}": lambda _batch: _for_all(0) for number in range(32)},
+    "%envreg1": lambda batch: _for_all(batch.launch.workspace >> 32),
+    "%envreg2": lambda batch: _for_all(batch.launch.workspace % 2**32),
 }

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 from rawcuda import raw
 from rawcuda.core import virtual
 from rawcuda.core.device import Device
+from rawcuda.core.waiting import is_capturing
 from rawcuda.debug.mode import contexts
 from rawcuda.debug.mode.ledger import Block, ContextRecord, freed_here
 from rawcuda.debug.mode.places import here
@@ -56,7 +57,7 @@ def _alloc_pinned(debugger: Debugger, real: Real, *arguments: Any) -> int:
 
 @intercepts("cuMemAllocAsync", "cuMemAllocFromPoolAsync")
 def _alloc_from_pool(debugger: Debugger, real: Real, *arguments: Any) -> int:
-    if contexts.is_capturing(debugger.cu, arguments[-1]):  # the graph will own it
+    if is_capturing(debugger.cu, arguments[-1]):  # the graph will own it
         return real(*arguments)
     return _padded(debugger, real, "device", *arguments, has_context=False)
 
@@ -72,7 +73,7 @@ def _free(debugger: Debugger, real: Real, address: int, *stream: int) -> int:
     is_for_host = real is cu.unchecked.cuMemFreeHost
     if block.freed or address != block.usable.start or is_for_host != (block.kind == "pinned"):
         return raw.CUDA_ERROR_INVALID_VALUE
-    if stream and not contexts.is_capturing(cu, *stream):
+    if stream and not is_capturing(cu, *stream):
         cu.cuStreamSynchronize(*stream)
     elif block.context:
         with contexts.current(cu, block.context):

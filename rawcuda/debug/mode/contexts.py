@@ -75,11 +75,6 @@ def current(cu: raw.Api, record: ContextRecord) -> Iterator[None]:
         cu.unchecked.cuCtxPopCurrent(raw.CUcontext())
 
 
-def is_capturing(cu: raw.Api, stream: int) -> bool:
-    status = cu.unchecked.cuStreamIsCapturing(stream, state := c_int())
-    return not status and state.value != raw.CU_STREAM_CAPTURE_STATUS_NONE
-
-
 def _primary_handle(cu: raw.Api, device: int) -> int | None:
     """Only a retain tells, and that must not start a context."""
     failed = cu.unchecked.cuDevicePrimaryCtxGetState(device, c_uint(), is_active := c_int())

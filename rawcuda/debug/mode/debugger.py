@@ -38,6 +38,8 @@ class Debugger:
         self.unchecked_count = 0
         self.launching = threading.RLock()
         self.process = os.getpid()
+        if hasattr(self.cu.driver, "host_address"):
+            self.host_address = self.cu.driver.host_address
 
     def locate(self) -> Place:
         return here()

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from rawcuda import raw
 from rawcuda.core import waiting
+from rawcuda.core.waiting import is_capturing
 from rawcuda.debug.mode import contexts
 from rawcuda.debug.mode.ledger import ContextRecord
 from rawcuda.debug.mode.ranges import Territory
@@ -37,7 +38,7 @@ def _launch_plain(debugger: Debugger, real: Real, function: int, *rest: Any) -> 
 @intercepts("cuGraphLaunch")
 def _launch_graph(debugger: Debugger, real: Real, graph: int, stream: int) -> int:
     go = partial(real, graph, stream)
-    if contexts.is_capturing(debugger.cu, stream):
+    if is_capturing(debugger.cu, stream):
         return go()
     debugger.cu.cuStreamGetCtx(stream, handle := raw.CUcontext())
     with debugger.ledger.lock:
@@ -55,7 +56,7 @@ def _launch(
     report = Report(debugger, source_name(symbol).short, module)
     if module and module.unloaded:
         raise report.of_unloaded()
-    if contexts.is_capturing(debugger.cu, stream):
+    if is_capturing(debugger.cu, stream):
         return go()
     if module is None:
         return _run(debugger, go, report, None, stream, [])

@@ -49,6 +49,7 @@ def find(debugger: Debugger) -> list[Leak]:
         )
     meant = {shared._resource.state.handle for shared in context._shared.values()}
     for state in inventory.states_of([api]):
+        meant.update(pair[0].address for pair in (state.staging.pairs if state.staging else ()))
         for entry in state.resident.copy().values():
             meant.update(_kept_by(entry._resource))
     return [leak for leak in leaks if leak.handle not in meant]

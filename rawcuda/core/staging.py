@@ -1,0 +1,207 @@
+"""Large copies of pageable memory, through pinned chunks on several threads.
+
+The driver stages such a copy too, but on one thread, which cannot keep the bus busy. Here each thread has two
+chunks, and fills or empties one while the other is on the bus.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import os
+import threading
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from functools import cache
+from typing import NamedTuple
+
+from rawcuda import raw
+from rawcuda.core.allocation import pointer_attribute
+from rawcuda.core.plan import HOST, Plan
+from rawcuda.core.state import ContextState
+from rawcuda.core.values import Array
+from rawcuda.errors import OutOfMemoryError
+
+CHUNK_BYTES = 4 << 20
+MOST_THREADS = 12
+
+# With smaller pieces, threads spend their time waiting for the GIL.
+_LEAST_PIECE_BYTES = 1 << 20
+
+
+class _Chunk(NamedTuple):
+    address: int
+    stream: int
+
+
+class Staging:
+    """A context's chunks. They are made as they are first needed, and kept until the context goes."""
+
+    def __init__(self, cu: raw.Api) -> None:
+        self.pairs: list[tuple[_Chunk, ...]] = []
+        self._idle: list[tuple[_Chunk, ...]] = []
+        self._cu = cu
+        self._lock = threading.Lock()
+
+    def take(self, most: int) -> list[tuple[_Chunk, ...]]:
+        """Fewer, or none, if other copies have them or the host will pin no more."""
+        with self._lock:
+            with contextlib.suppress(OutOfMemoryError):
+                while len(self._idle) < most and len(self.pairs) < _thread_count():
+                    self._add_pair()
+            taken, self._idle = self._idle[:most], self._idle[most:]
+            return taken
+
+    def give_back(self, pair: tuple[_Chunk, ...]) -> None:
+        with self._lock:
+            self._idle.insert(0, pair)
+
+    def close(self) -> None:
+        for pair in self.pairs:
+            self._free(pair[0].address, [chunk.stream for chunk in pair])
+
+    def _add_pair(self) -> None:
+        self._cu.cuMemHostAlloc(memory := ctypes.c_void_p(), 2 * CHUNK_BYTES, 0)
+        address, streams = memory.value or 0, list[int]()
+        try:
+            for _ in range(2):
+                self._cu.cuStreamCreate(stream := raw.CUstream(), raw.CU_STREAM_NON_BLOCKING)
+                streams.append(stream.value or 0)
+        except BaseException:
+            self._free(address, streams)
+            raise
+        self.pairs.append(pair := tuple(map(_Chunk, (address, address + CHUNK_BYTES), streams)))
+        self._idle.append(pair)
+
+    def _free(self, address: int, streams: list[int]) -> None:
+        for stream in streams:
+            self._cu.unchecked.cuStreamDestroy(stream)
+        self._cu.unchecked.cuMemFreeHost(address)
+
+
+def try_staged(state: ContextState, plan: Plan, array: Array) -> bool:
+    """Copy between the array, which has no gaps, and the device. False if the driver had better do it."""
+    cu, is_run = state.cu, plan.rows.length == 1
+    if not plan.is_one_rectangle or not (is_run or plan.width <= CHUNK_BYTES):
+        return False
+    if pointer_attribute(cu, raw.CU_POINTER_ATTRIBUTE_MEMORY_TYPE, array.ctypes.data):  # it is pinned
+        return False
+    with state.streams_lock:
+        staging = state.staging = state.staging or Staging(cu)
+    cu.cuStreamSynchronize(None)  # as the driver's own copy would, come after other libraries' default stream
+    copy = _Copy(state, staging, plan, array)
+    pairs = staging.take(len(copy.pieces))
+    if pairs:
+        copy.run(pairs)
+    return bool(pairs)
+
+
+class _Copy:
+    def __init__(self, state: ContextState, staging: Staging, plan: Plan, array: Array) -> None:
+        self._state, self._staging, self._plan, self._array = state, staging, plan, array
+        self._is_download = plan.to_side == HOST
+        to, source = next(plan.starts())
+        self._host, self._device = (to, source) if self._is_download else (source, to)
+        self._row_bytes = plan.width if plan.rows.length > 1 else 1
+        share = min(max(array.nbytes // (2 * _thread_count()), _LEAST_PIECE_BYTES), CHUNK_BYTES)
+        self._piece_bytes = max(share // self._row_bytes, 1) * self._row_bytes
+        self.pieces = list(range(0, array.nbytes, self._piece_bytes))[
+            ::-1
+        ]  # offsets in the array, taken from the end
+
+    def run(self, pairs: list[tuple[_Chunk, ...]]) -> None:
+        """This thread works too. Whatever stops it, the others have stopped before this returns."""
+        helpers: list[Future[None]] = []
+        try:
+            with contextlib.suppress(RuntimeError):  # no new threads, as at exit
+                while pairs[1:]:
+                    helpers.append(_threads().submit(self._help, pairs[-1]))
+                    pairs.pop()
+            self._work(pairs.pop())
+        finally:
+            self.pieces.clear()
+            for pair in pairs:
+                self._staging.give_back(pair)
+            _wait_out(helpers)
+        for helper in helpers:
+            helper.result()
+
+    def _help(self, pair: tuple[_Chunk, ...]) -> None:
+        calls = self._state.calls
+        calls.push(self._state.ready_handle)
+        try:
+            self._work(pair)
+        finally:
+            calls.pop(None)
+
+    def _work(self, pair: tuple[_Chunk, ...]) -> None:
+        try:
+            (self._download if self._is_download else self._upload)(*pair)
+        except BaseException:
+            self.pieces.clear()
+            for chunk in pair:
+                self._state.cu.unchecked.cuStreamSynchronize(chunk.stream)
+            raise
+        finally:
+            self._staging.give_back(pair)
+
+    def _upload(self, chunk: _Chunk, other: _Chunk) -> None:
+        while piece := self._next_piece():
+            self._wait(chunk)
+            ctypes.memmove(chunk.address, self._host + piece.start, len(piece))
+            self._queue(chunk, piece)
+            chunk, other = other, chunk
+        self._wait(chunk)
+        self._wait(other)
+
+    def _download(self, chunk: _Chunk, other: _Chunk) -> None:
+        arriving = range(0)
+        while (piece := self._next_piece()) or arriving:
+            if piece:
+                self._queue(chunk, piece)
+            if arriving:
+                self._wait(other)
+                ctypes.memmove(self._host + arriving.start, other.address, len(arriving))
+            chunk, other, arriving = other, chunk, piece
+
+    def _next_piece(self) -> range:
+        try:
+            start = self.pieces.pop()
+        except IndexError:
+            return range(0)
+        return range(start, min(start + self._piece_bytes, self._array.nbytes))
+
+    def _queue(self, chunk: _Chunk, piece: range) -> None:
+        plan, rows = self._plan, self._plan.rows
+        pitch = 1 if rows.length == 1 else rows.from_stride if self._is_download else rows.to_stride
+        device = self._device + piece.start // self._row_bytes * pitch
+        ends = (chunk.address, device) if self._is_download else (device, chunk.address)
+        name, arguments = plan.call(*ends, len(piece) // self._row_bytes)
+        if rows.length == 1:
+            arguments = (*ends, len(piece))
+        self._state.cu._succeeds(f"{name}Async", *arguments, chunk.stream, unless=())
+
+    def _wait(self, chunk: _Chunk) -> None:
+        self._state.cu._succeeds("cuStreamSynchronize", chunk.stream, unless=())
+
+
+def _wait_out(helpers: list[Future[None]]) -> None:
+    """Even through Ctrl-C, since they use memory that the caller holds.
+
+    Each has at most a piece to finish.
+    """
+    try:
+        wait(helpers)
+    except KeyboardInterrupt:
+        _wait_out(helpers)
+        raise
+
+
+@cache
+def _thread_count() -> int:
+    usable = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return min(usable, MOST_THREADS)
+
+
+@cache
+def _threads() -> ThreadPoolExecutor:
+    return ThreadPoolExecutor(MOST_THREADS, "rawcuda-staging")

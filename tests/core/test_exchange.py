@@ -1,0 +1,295 @@
+"""DLPack, the CUDA array interface and the stream protocol, against stand-ins that follow their
+specifications.
+"""
+
+import gc
+import weakref
+
+import numpy as np
+import pytest
+
+import rawcuda
+from rawcuda import raw
+from rawcuda.core import dlpack, export
+from rawcuda.core.layout import Layout
+from tests.support import (
+    ROOT,
+    in_child,
+    in_thread,
+    is_allocated,
+    load,
+    needs_package,
+    once,
+    only_cpu,
+    refused,
+)
+
+GRID = np.arange(24, dtype=np.float32).reshape(4, 6)
+
+
+class ByInterface:
+    def __init__(self, buffer, **changes):
+        self.buffer = buffer
+        self.__cuda_array_interface__ = {
+            "version": 3,
+            "data": (buffer.address, False),
+            "shape": buffer.shape,
+            "strides": buffer.strides,
+            "typestr": buffer.dtype.str,
+            **changes,
+        }
+
+
+class ByDLPack:
+    def __init__(self, buffer, read_only=False, ordinal=0):
+        self.buffer, self.read_only, self.ordinal, self.streams = buffer, read_only, ordinal, []
+
+    def __dlpack_device__(self):
+        return 2, self.ordinal
+
+    def __dlpack__(self, *, stream, max_version=None):
+        self.streams.append(stream)
+        array = export.array_over(self.buffer.address, self.buffer._layout, self.read_only, self)
+        return export._capsule(array, (2, 0), max_version, False)
+
+
+class ByOldDLPack(ByDLPack):
+    def __dlpack__(self, stream=None):
+        return super().__dlpack__(stream=stream)
+
+
+class ForeignStream:
+    def __init__(self, handle):
+        self.__cuda_stream__ = lambda: (0, handle)
+
+
+@pytest.fixture(params=[ByInterface, ByDLPack, ByOldDLPack])
+def foreign(request):
+    return request.param
+
+
+@pytest.fixture
+def their_stream(cu, ctx):
+    with ctx.activate():
+        cu.cuStreamCreate(handle := raw.CUstream(), raw.CU_STREAM_NON_BLOCKING)
+    yield ForeignStream(handle.value)
+    cu.cuStreamDestroy(handle)
+
+
+@pytest.mark.parametrize("key", [..., (1, 2), slice(0), (slice(None, None, -1), slice(1, None, 2))], ids=str)
+def test_import_keeps_the_strides(ctx, foreign, key):
+    theirs = ctx.upload(GRID)[key]
+    buffer = ctx.as_buffer(foreign(theirs))
+    assert buffer.download().tolist() == GRID[key].tolist()
+    assert buffer.address == theirs.address
+
+
+def test_foreign_arrays_go_wherever_buffers_go(ctx, foreign):
+    x, module = ctx.upload(GRID[0]), ctx.load(ROOT / "ptx/population.ptx")
+    scale = ctx.load(ROOT / "ptx/vector.ptx").kernels["scale"]
+    scale.launch(foreign(x), 2, 6, elements=6)
+    scale.prepare(grid=1, block=6)(foreign(x), 2, 6)
+    once(scale, foreign(x), 2, 6, block=6)
+    copy = ctx.alloc(6, np.float32)
+    copy.copy_from(foreign(x))
+    assert copy.download().tolist() == (GRID[0] * 8).tolist()
+    module.globals["population"].point_to(foreign(x))
+    assert (
+        module.globals["population"].target().address == ctx.upload_tree([foreign(x)])[0].address == x.address
+    )
+    with ctx.capture() as graph:
+        once(scale, foreign(copy), 2, 1)
+    graph.launches[0].update(foreign(x[1:]), 2, 1)
+    graph.launch()
+    assert x[1].download() == 16
+
+
+def test_they_are_checked_as_buffers_are(ctx, foreign):
+    scale, grid = ctx.load(ROOT / "ptx/vector.ptx").kernels["scale"], ctx.upload(GRID)
+    for argument, message in [(grid[:, ::2], "with gaps"), (grid.view(np.int32), "takes float32 data")]:
+        with refused(rawcuda.ArgumentError, message):
+            once(scale, foreign(argument), 2, 1)
+    with refused(rawcuda.ArgumentError, "takes 3 arguments, got 2"):
+        scale.launch(foreign(grid), 2, elements=1)
+
+
+@pytest.mark.parametrize("use", ["launch", "point_to", "tree"])
+def test_they_are_kept_alive_for_as_long_as_they_are_needed(ctx, latch, foreign, use):
+    array = foreign(ctx.alloc(1, np.int32))
+    watched, holder = weakref.ref(array), ctx.load(ROOT / "ptx/population.ptx")
+    if use == "launch":
+        latch.hold()
+        once(latch.kernels["store"], array, 1)
+    elif use == "point_to":
+        holder.globals["squares"].point_to(array)
+    else:
+        holder = ctx.upload_tree([array])
+    del array
+    ctx.free_bytes()
+    assert watched()
+    latch.open()
+    holder.close()
+    ctx.synchronize()
+    assert watched() is None
+
+
+def test_a_loop_of_launches_holds_only_what_is_in_flight(ctx, foreign):
+    store, x = load(ctx, "timing").kernels["store"].prepare(grid=1, block=1), ctx.alloc(1, np.int32)
+    state = ctx._resource.state
+    for value in range(50):
+        store(foreign(x), value)
+        raw.load().cuStreamSynchronize(ctx.stream.handle)
+    assert (sum(map(len, state.in_flight.pending.values())), state.garbage) == (1, [])
+
+
+def test_read_only_flags_come_in(ctx):
+    x = ctx.upload(GRID)
+    for array in (ByDLPack(x, read_only=True), ByInterface(x, data=(x.address, True))):
+        assert ctx.as_buffer(array).read_only
+
+
+def test_the_producer_is_told_our_stream(ctx):
+    array, side = ByDLPack(ctx.alloc(1, np.int32)), ctx.create_stream()
+    ctx.as_buffer(array)
+    once(load(ctx, "timing").kernels["store"], array, 1, stream=side)
+    assert array.streams == [ctx.stream.handle, side.handle]
+
+
+def test_we_wait_for_the_stream_that_an_interface_names(ctx, latch, their_stream):
+    x, out = ctx.upload(np.int32([0])), ctx.alloc(1, np.int32)
+    latch.hold(their_stream)
+    once(latch.kernels["store"], x, 5, stream=their_stream)
+    once(latch.kernels["copy"], out, ByInterface(x, stream=their_stream.__cuda_stream__()[1]))
+    assert not ctx.stream.is_done()
+    latch.open()
+    ctx.stream.synchronize()
+    assert out.download() == 5
+
+
+def test_bad_producers_are_named(ctx):
+    x = ctx.upload(GRID)
+    for array, message in [
+        (ByDLPack(x, ordinal=1), "on device 1, but this context is on <Device 0"),
+        (ByInterface(x, mask=x), "with a mask"),
+        (ByInterface(x, stream=0), "the ambiguous stream 0"),
+        (ByInterface(x, typestr="what"), "is malformed"),
+        (ByInterface(x, data=(GRID.ctypes.data, False)), "whose memory the driver does not know"),
+        ([1], "takes an array with DLPack or the CUDA array interface, got a list"),
+    ]:
+        with refused(rawcuda.ArgumentError, message):
+            ctx.as_buffer(array)
+
+
+def test_work_on_a_foreign_stream_is_waited_for(ctx, latch, their_stream):
+    x = ctx.upload(np.int32([0]))
+    with ctx.wrap_stream(their_stream) as wrapped:
+        for value, stream in enumerate((their_stream, wrapped), 1):
+            latch.hold(stream)
+            latch.kernels["store"].prepare(grid=1, block=1, stream=stream)(x, value)
+            with pytest.raises(rawcuda.WaitTimeoutError):
+                ctx.synchronize(0.01)
+            latch.open()
+            assert x.download() == value
+        assert wrapped.__cuda_stream__() == their_stream.__cuda_stream__()
+    ctx.stream.wait(their_stream)
+    x.fill(9, stream=ForeignStream(0))
+    assert x.download() == 9
+
+
+def test_a_stream_of_another_context_is_refused(ctx, other_ctx):
+    with refused(rawcuda.ArgumentError, "belongs to another context"):
+        ctx.wrap_stream(other_ctx.stream.handle)
+
+
+@needs_package("cuda-bindings")
+def test_cuda_pythons_handles_are_taken(cu, ctx):
+    from cuda.bindings import driver
+
+    x = ctx.alloc(1, np.int32)
+    pointer, stream = driver.CUdeviceptr(x.address), driver.CUstream(ctx.stream.handle)
+    once(load(ctx, "timing").kernels["store"], pointer, 3, stream=stream)
+    cu.cuStreamSynchronize(stream)
+    assert ctx.lookup(pointer).download() == 3
+    assert int(driver.CUstream(int(raw.CUstream(ctx.stream.handle)))) == ctx.stream.handle
+
+
+@pytest.mark.parametrize("version", [None, (1, 0)])
+def test_what_a_capsule_says(ctx, on_gpu, version):
+    view = ctx.upload(GRID, pitched=True)[1:, ::2]
+    capsule = view.__dlpack__(max_version=version)
+    tensor, versioned = dlpack.inside(capsule)
+    assert (tensor.shape[:2], tensor.strides[:2], bool(versioned)) == ([3, 3], [128, 2], bool(version))
+    assert (tensor.device_type, tensor.device_id) == view.__dlpack_device__() == (2 if on_gpu else 1, 0)
+    assert (tensor.data + tensor.byte_offset == view.address) is on_gpu
+
+
+def test_types_that_numpy_lacks_go_both_ways(ctx):
+    bfloat16 = np.dtype([("bfloat16", "u2")])
+    buffer = ctx.alloc(3, bfloat16)
+    capsule = buffer.__dlpack__()
+    assert (dlpack.inside(capsule)[0].code, ctx.as_buffer(ByDLPack(buffer)).dtype) == (4, bfloat16)
+    with pytest.raises(BufferError):
+        ctx.alloc(1, "i4,f4").__dlpack__()
+
+
+def test_a_copy_for_the_host(ctx, on_gpu):
+    buffer = ctx.upload(GRID)
+    assert np.array_equal(np.from_dlpack(buffer[::2], device="cpu"), GRID[::2])
+    capsule = buffer.__dlpack__(copy=True, max_version=(1, 0))
+    assert dlpack.inside(capsule)[1].flags == dlpack.IS_COPIED
+    for options in ({"dl_device": (2, 5)}, {"stream": "x"}, *[{"dl_device": (1, 0), "copy": False}] * on_gpu):
+        with pytest.raises(BufferError):
+            buffer.__dlpack__(**options)
+
+
+@only_cpu
+def test_numpy_shares_the_cpu_drivers_memory(ctx):
+    buffer = ctx.upload(GRID)
+    buffer[0].fill(-1)
+    array = np.from_dlpack(buffer[:, ::-2])
+    array[1] = 0
+    assert (array[0].tolist(), buffer[1].download().tolist()) == ([-1] * 3, [6, 0, 8, 0, 10, 0])
+    assert not hasattr(buffer, "__cuda_array_interface__")
+
+
+@pytest.mark.parametrize("how", ["another thread", "an exception"])
+def test_a_capsule_keeps_the_memory_and_its_context(spy, how):
+    with rawcuda.Context.create(driver=spy) as ctx:
+        target = ctx.alloc(1, np.int8)
+        capsules = [ctx.upload_tree([target]).__dlpack__()]
+    assert not {"cuMemFree", "cuCtxDestroy"} & set(spy.calls)
+    if how == "another thread":
+        in_thread(capsules.clear)
+    else:
+        with refused(ZeroDivisionError, "division"):
+            [capsules.pop(), 1 / 0]
+    gc.collect()
+    rawcuda.shared_context().synchronize()
+    assert [call for call in spy.calls if call in ("cuMemFree", "cuCtxDestroy")] == ["cuMemFree"] * 2 + [
+        "cuCtxDestroy"
+    ]
+
+
+def test_capsules_that_live_until_exit_are_silent(cu):
+    in_child("""
+        buffer = rawcuda.Context().alloc(4, np.int8)
+        cycle = [buffer.__dlpack__(), buffer.__dlpack__(max_version=(1, 0))]
+        cycle.append(cycle)
+        sys.kept = buffer.__dlpack__()
+    """)
+
+
+def test_a_pooled_buffer_that_is_lent_is_not_handed_out(ctx):
+    pool = ctx.create_pool()
+    with pool.alloc(4, np.int8) as buffer:
+        address, capsule = buffer.address, buffer.__dlpack__()
+    other = pool.alloc(4, np.int8)
+    del capsule
+    another = pool.alloc(4, np.int8)
+    assert address not in (other.address, another.address)
+    ctx.synchronize()
+    assert (pool.alloc(4, np.int8).address, is_allocated(another.address)) == (address, True)
+
+
+def test_a_layout_that_is_packed_is_known_for_it():
+    assert Layout.strided((2, 3), (4, 8), np.dtype("f4")).order == "F"

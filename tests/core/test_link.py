@@ -1,0 +1,96 @@
+import subprocess
+
+import numpy as np
+import pytest
+
+import rawcuda
+from tests.support import HEADER, KERNELS, in_child, needs_package, needs_program, once, only_gpu, refused
+
+MAIN, HELPER = KERNELS / "linked_main.ptx", KERNELS / "linked_helper.ptx"
+
+
+def applied(ctx, module, x=7):
+    once(module.kernels["apply"], out := ctx.alloc(1, np.int32), x)
+    return out.download()[0]
+
+
+def test_several_ptx_files_keep_their_types(ctx):
+    module = ctx.link(MAIN, b"\xef\xbb\xbf" + HELPER.read_bytes().replace(b"\n", b"\r\n"), max_registers=32)
+    assert (module.kernels["apply"].signature, applied(ctx, module)) == ("apply(u64, f32)", 1121)
+    module.globals["bias"].write(-1)
+    assert applied(ctx, module) == 120
+
+
+def test_the_cubin_comes_back_and_loads(ctx, on_gpu):
+    cubin = ctx.link(MAIN, HELPER).cubin
+    assert cubin.startswith(b"\x7fELF" if on_gpu else b".version")
+    loaded = ctx.load(cubin)
+    assert (applied(ctx, loaded, np.float32(7)), loaded.cubin) == (1121, None)
+
+
+@only_gpu
+@needs_program("nvcc")
+@pytest.mark.parametrize(
+    ("name", "flags"), [("h.a", "-lib"), ("h.o", "-c"), ("h.cubin", "-cubin"), ("h.fatbin", "-fatbin")]
+)
+def test_libraries_and_objects(ctx, tmp_path, name, flags):
+    architecture = "-arch=sm_{}{}".format(*ctx.device.compute_capability)
+    subprocess.run(
+        ["nvcc", "-rdc=true", flags, architecture, HELPER.with_suffix(".cu"), "-o", tmp_path / name],
+        check=True,
+    )
+    assert applied(ctx, ctx.link(MAIN, tmp_path / name)) == 1121
+
+
+def test_what_goes_wrong_is_named(ctx):
+    for sources, pattern in [
+        ([MAIN], r"(?s)cannot link linked_main\.ptx.*(bias|helper)"),
+        ([MAIN, HELPER, HELPER], r"(?s)cannot link .*Multiple definition"),
+        ([HELPER, f"{HEADER}.entry k() {{ frob; }}".encode()], r"(?s)cannot link .*image 2.*frob"),
+        ([], "link takes one or more"),
+    ]:
+        with pytest.raises(rawcuda.Error, match=pattern):
+            ctx.link(*sources)
+    with refused(rawcuda.ArgumentError, "link has no option 'fast'"):
+        ctx.link(MAIN, fast=True)
+
+
+@needs_package("cuda-bindings")
+def test_cuda_cpp_compiles(ctx, tmp_path):
+    folder = tmp_path / "my kérnels"
+    folder.mkdir()
+    (folder / "step.h").write_text("#define STEP 2\n")
+    text = '#include "step.h"\n#include <cuda_fp16.h>\n'
+    text += "template <class T> __global__ void add(T* x) { *x += T(STEP + MORE); }\n"
+    (folder / "add.cu").write_text(text, encoding="utf-8-sig", newline="\r\n")
+    ptx = rawcuda.compile_ptx(
+        folder / "add.cu", options=["-DMORE=1"], instances=["add<__half>"], device=ctx.device
+    )
+    once(ctx.load(ptx).kernels["add<__half>"], x := ctx.upload(np.float16([1])))
+    assert x.download() == 4
+
+
+@needs_package("cuda-bindings")
+@pytest.mark.parametrize(
+    ("source", "options", "message"),
+    [
+        ("\n__global__ void k() { oops(); }", {}, 'source.cu(2): error: identifier "oops" is undefined'),
+        ("", {"options": ["--nonsense"]}, "--nonsense"),
+        ("", {"options": "-O3"}, "not one str"),
+        ("kernels.cu", {}, "for a file, pass Path('kernels.cu')"),
+        ("a\0b", {}, "save it as UTF-8"),
+    ],
+)
+def test_a_compilers_refusal_has_its_log(source, options, message):
+    with refused(rawcuda.Error, message):
+        rawcuda.compile_ptx(source, **options)
+
+
+def test_without_the_extra():
+    printed = in_child("""
+        sys.modules["cuda.bindings"] = None
+        with pytest.raises(rawcuda.DriverError) as caught:
+            rawcuda.compile_ptx("")
+        print(caught.value)
+    """)
+    assert "which the extra `nvrtc` installs" in printed
