@@ -76,31 +76,32 @@ def in_thread(function):
         return pool.submit(function).result()
 
 
-def _environment(extra):
+def environment(**extra):
+    """For a child that imports this checkout."""
     search_path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
     return os.environ | {"PYTHONPATH": search_path} | extra
 
 
-def python(*arguments, cwd=ROOT, **environment):
+def python(*arguments, cwd=ROOT, **variables):
     command = [sys.executable, *arguments]
     return subprocess.run(
-        command, env=_environment(environment), cwd=cwd, capture_output=True, text=True, timeout=120
+        command, env=environment(**variables), cwd=cwd, capture_output=True, text=True, timeout=120
     )
 
 
-def in_child(script, **environment):
+def in_child(script, **variables):
     """Run a script in a process that it may ruin. It must end well and say nothing on stderr."""
-    done = python("-c", PREAMBLE + textwrap.dedent(script), **environment)
+    done = python("-c", PREAMBLE + textwrap.dedent(script), **variables)
     assert (done.returncode, done.stderr) == (0, ""), done.stdout + done.stderr
     return done.stdout
 
 
 @contextmanager
-def running_child(script, **environment):
+def running_child(script, **variables):
     """A process that runs beside the test, and is killed after it. Its `input()` waits for `go_on`."""
     command = [sys.executable, "-u", "-c", PREAMBLE + textwrap.dedent(script)]
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-    with subprocess.Popen(command, env=_environment(environment), cwd=ROOT, **pipes) as child:
+    with subprocess.Popen(command, env=environment(**variables), cwd=ROOT, **pipes) as child:
         child.says = lambda: child.stdout.readline().rstrip("\n")
         child.go_on = lambda: print(file=child.stdin, flush=True)
         try:

@@ -20,7 +20,7 @@ def run(arguments: argparse.Namespace) -> int:
     expected = np.random.default_rng(0).random((ROWS, COLUMNS), np.float32)
     increment = np.float32(3)
 
-    with rawcuda.Context(arguments.device, driver=options.chosen_driver(arguments)) as ctx:
+    with options.open_context(arguments) as ctx:
         print(f"Running on {ctx.device.name}")
         module = ctx.load(ptx_path("population"))
         population = ctx.upload(expected, pitched=True)

@@ -59,10 +59,7 @@ def _ls(arguments: argparse.Namespace) -> None:
         print(json.dumps({"format": FORMAT, **state, "total_bytes": total}, indent=2))
         return
     if entries:
-        rows = [("NAME", "CONTENT", "SIZE", "ADDRESS", "AGE", "HOLDERS"), *map(_row, entries)]
-        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-        for row in rows:
-            print("  ".join(map(str.ljust, row, widths)).rstrip())
+        options.print_table([("NAME", "CONTENT", "SIZE", "ADDRESS", "AGE", "HOLDERS"), *map(_row, entries)])
     quota = "" if state["quota_bytes"] is None else f", of a quota of {npy.shown_size(state['quota_bytes'])}"
     print(
         f"total {npy.shown_size(total)} of device memory{quota}"
@@ -74,12 +71,12 @@ def _ls(arguments: argparse.Namespace) -> None:
 def _put(arguments: argparse.Namespace) -> None:
     """Keep a file's array."""
     array, order = npy.open_array(arguments.file)
-    with rawcuda.Context(arguments.device, driver=options.chosen_driver(arguments)) as ctx:
+    with options.open_context(arguments) as ctx:
         keeper = rawcuda.Keeper(ctx)
         with keeper.create(
             arguments.name, array.shape, array.dtype, replace=arguments.replace, order=order
         ) as entry:
-            npy.upload(entry, array, _shown(arguments.name))
+            npy.upload(entry, array, options.printable(arguments.name))
 
 
 def _get(arguments: argparse.Namespace) -> None:
@@ -93,7 +90,9 @@ def _get(arguments: argparse.Namespace) -> None:
         rawcuda.Context(device_for(entry, options.chosen_driver(arguments))) as ctx,
     ):
         npy.download(
-            rawcuda.Keeper(ctx)._get(arguments.name, entry["generation"], True), file, _shown(arguments.name)
+            rawcuda.Keeper(ctx)._get(arguments.name, entry["generation"], True),
+            file,
+            options.printable(arguments.name),
         )
 
 
@@ -125,8 +124,8 @@ def _row(entry: Message) -> tuple[str, ...]:
     seconds = int(entry["age_seconds"])
     units = [(86400, "d"), (3600, "h"), (60, "min")]
     return (
-        _shown(entry["name"]) + ("" if entry["state"] == "kept" else f" ({entry['state']})"),
-        _shown(f"tree of {layout}" if entry["is_tree"] else str(layout)),
+        options.printable(entry["name"]) + ("" if entry["state"] == "kept" else f" ({entry['state']})"),
+        options.printable(f"tree of {layout}" if entry["is_tree"] else str(layout)),
         npy.shown_size(entry["nbytes"]),
         f"{entry['address']:#x}",
         next(
@@ -134,8 +133,3 @@ def _row(entry: Message) -> tuple[str, ...]:
         ),
         " ".join(map(str, entry["holders"])) or "-",
     )
-
-
-def _shown(name: str) -> str:
-    """A name may have anything in it, such as a terminal's escape codes."""
-    return name if name.isprintable() and name == name.strip() else repr(name)

@@ -5,17 +5,19 @@ from __future__ import annotations
 import argparse
 import os
 import sys
+from collections.abc import Sequence
+from pathlib import Path
 
 import rawcuda
 from rawcuda.raw.loader import DRIVERS
 
 
-def add_driver(parser: argparse.ArgumentParser) -> None:
+def add_driver(parser: argparse.ArgumentParser, default: str = "auto") -> None:
     parser.add_argument(
         "--driver",
         choices=DRIVERS,
-        default=os.environ.get("RAWCUDA_DRIVER") or "auto",
-        help="by default RAWCUDA_DRIVER, or else auto: the GPU if there is one, and the CPU if not",
+        default=os.environ.get("RAWCUDA_DRIVER") or default,
+        help=f"by default RAWCUDA_DRIVER, or else {default}; auto is a GPU if there is one, else the CPU",
     )
 
 
@@ -36,3 +38,30 @@ def chosen_driver(arguments: argparse.Namespace) -> rawcuda.raw.Driver:
     if arguments.driver == "auto":
         print(f"rawcuda: using {driver.location}", file=sys.stderr)
     return driver
+
+
+def add_debug(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--debug", action="store_true", help="check every access of the kernels")
+
+
+def open_context(arguments: argparse.Namespace) -> rawcuda.Context:
+    driver = chosen_driver(arguments)
+    if getattr(arguments, "debug", False):
+        driver = rawcuda.debug.Debugger(driver)
+    return rawcuda.Context(arguments.device, driver=driver)
+
+
+def image_at(path: Path, device: rawcuda.Device | None) -> Path | bytes:
+    """What `ctx.load` takes. CUDA C++ is compiled first."""
+    return rawcuda.compile_ptx(path, options=["-lineinfo"], device=device) if path.suffix == ".cu" else path
+
+
+def printable(text: str) -> str:
+    """A name may have anything in it, such as a terminal's escape codes."""
+    return text if text.isprintable() and text == text.strip() else repr(text)
+
+
+def print_table(rows: Sequence[Sequence[str]], indent: str = "") -> None:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    for row in rows:
+        print(indent + "  ".join(map(str.ljust, row, widths)).rstrip())

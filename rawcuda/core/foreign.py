@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -103,7 +104,9 @@ def _from_capsule(array: object, capsule: object) -> _Found:
     """The capsule is kept unused, so its own destructor will call the deleter."""
     tensor, versioned = dlpack.inside(capsule)
     dtype, shape = dlpack.dtype_of(tensor), tensor.shape[: tensor.ndim] if tensor.ndim else []
-    strides = [step * dtype.itemsize for step in tensor.strides[: tensor.ndim]] if tensor.strides else None
+    # CuPy 14 divides a negative stride as if it were unsigned. In 64 bits, as in C, that cancels out.
+    steps = tensor.strides[: tensor.ndim] if tensor.strides else None
+    strides = steps and [ctypes.c_int64(step * dtype.itemsize).value for step in steps]
     region = Region((tensor.data or 0) + tensor.byte_offset, Layout.strided(shape, strides, dtype))
     is_read_only = bool(versioned and versioned.flags & dlpack.READ_ONLY)
     return _Found(region, is_read_only, (capsule, array), tensor.device_type == DL_MANAGED)

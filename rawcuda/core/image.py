@@ -24,7 +24,7 @@ class Binary(NamedTuple):
     name: str
     data: bytes
     kernels: list[str] | None
-    variables: list[str] | None
+    variables: dict[str, int] | None  # and their sizes
     origins: Sequence[Description] = ()  # the PTX that it was linked from
 
 
@@ -54,7 +54,8 @@ def identify(name: str, data: bytes) -> Source | Binary:
         ) from None
     if not cubins:
         return Binary(name, data, None, None)
-    return Binary(name, data, [s for s in symbols if symbols[s]], [s for s in symbols if not symbols[s]])
+    variables = {symbol: size for symbol, size in symbols.items() if size is not None}
+    return Binary(name, data, [symbol for symbol in symbols if symbol not in variables], variables)
 
 
 def _plain_cubins(fatbin: bytes) -> Iterator[bytes]:
@@ -68,8 +69,8 @@ def _plain_cubins(fatbin: bytes) -> Iterator[bytes]:
         position += max(header_size + size, 1)
 
 
-def _symbols(cubin: bytes, name: str) -> Iterator[tuple[str, bool]]:
-    """The name of each kernel and variable, and whether it is a kernel."""
+def _symbols(cubin: bytes, name: str) -> Iterator[tuple[str, int | None]]:
+    """Each variable's name and size, and each kernel's name and None."""
     machine, segments_at, sections_at, segment_size, segment_count, section_size, section_count = (
         struct.unpack_from("<18xH12xQQ6xHHHH", cubin)
     )
@@ -81,10 +82,13 @@ def _symbols(cubin: bytes, name: str) -> Iterator[tuple[str, bool]]:
     for kind, start, size, link in sections:
         if kind == _SYMBOL_TABLE:
             names = _part(cubin, *sections[link][1:3])
-            for at, info, other, section in struct.iter_unpack("<IBBH16x", _part(cubin, start, size)):
+            for at, info, other, section, nbytes in struct.iter_unpack("<IBBH8xQ", _part(cubin, start, size)):
                 is_kernel = info & 15 == _FUNCTION and bool(other & _IS_KERNEL)
                 if section and (is_kernel or info & 15 == _OBJECT):
-                    yield names[at : names.find(0, at)].decode(errors="replace"), is_kernel
+                    yield (
+                        names[at : names.find(0, at)].decode(errors="replace"),
+                        None if is_kernel else nbytes,
+                    )
 
 
 def _part(data: bytes, start: int, size: int) -> bytes:

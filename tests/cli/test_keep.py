@@ -3,12 +3,13 @@ import os
 import re
 import signal
 import sys
+from functools import partial
 
 import numpy as np
 import pytest
 
 import rawcuda
-from rawcuda.cli import main, npy
+from rawcuda.cli import npy
 from tests.support import eventually, is_running, only_cpu, only_linux, python
 
 pytestmark = only_linux
@@ -17,10 +18,8 @@ GRID = np.arange(24, dtype=np.float32).reshape(4, 6)
 
 
 @pytest.fixture
-def keep(capsys, tmp_path, monkeypatch):
-    """Run a command in a scratch folder, and give its status, output and complaints."""
-    monkeypatch.chdir(tmp_path)
-    return lambda *words: (main(["keep", *words]), *capsys.readouterr())
+def keep(command):
+    return partial(command, "keep")
 
 
 @pytest.mark.parametrize(

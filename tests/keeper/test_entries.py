@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import rawcuda
-from rawcuda import raw
+from rawcuda.core import virtual
 from rawcuda.cpu import CpuDriver
 from tests.keeper.support import entries, started, states
 from tests.support import in_child, is_allocated, load, once, only_cpu, only_linux, refused, running_child
@@ -206,12 +206,11 @@ def test_holes_in_the_drivers_own_addresses_do_not_draw_an_entry_away(ctx, keepe
     assert [str(buffer[-1].download()) for buffer in kept] == keeper.names()
 
 
-def test_a_taken_address_is_reported(cu, keeper):
+def test_a_taken_address_is_reported(cu, ctx, keeper):
     keeper.put("x", GRID)
     [entry] = entries(keeper)
     span = entry["address"], entry["reserved_bytes"]
-    cu.cuMemAddressReserve(squatter := raw.CUdeviceptr(), span[1], 0, span[0], 0)
-    assert squatter.value == span[0]
+    virtual._reserve(ctx.device, span[1], span[0])
     with refused(
         rawcuda.AddressError,
         "'x' must have the same address in every process, but something else in this process has addresses "

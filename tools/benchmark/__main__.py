@@ -8,7 +8,7 @@ from importlib import metadata
 from pathlib import Path
 
 import rawcuda
-from tools.benchmark import cpu, debug, keeper, launch, pools, startup, transfers, trees
+from tools.benchmark import cpu, debug, keeper, launch, octave, pools, startup, transfers, trees
 
 BENCHMARKS = {
     "launch": launch.run,
@@ -26,6 +26,7 @@ BENCHMARKS = {
     "keeper": keeper.run_get,
     "daemon": keeper.run_daemon,
     "debug": debug.run,
+    "octave": octave.run,
     "cpu": cpu.run,
 }
 

@@ -1,0 +1,139 @@
+"""Check the driver, each device and the keeper by using them, and say how to mend what fails."""
+
+from __future__ import annotations
+
+import argparse
+import json
+import tempfile
+from collections.abc import Callable, Iterator
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+import rawcuda
+from rawcuda import raw
+from rawcuda.cli import npy, options
+from rawcuda.shipped import ptx_path
+
+FORMAT = 1
+
+_REMEDIES = {
+    "driver": "Install NVIDIA's driver, release 525 or later. To work without a GPU, set RAWCUDA_DRIVER=cpu",
+    "devices": "Check nvidia-smi, CUDA_VISIBLE_DEVICES, and your access to /dev/nvidia*",
+    "launch": "nvidia-smi shows whether the device is full, or in a mode that excludes other processes",
+    "ptx": "Reinstall the driver: its JIT compiler, libnvidia-ptxjitcompiler, may be missing",
+    "keeper": "It needs Linux, a driver that can share memory, and a private folder for RAWCUDA_KEEPER",
+}
+
+
+class Check(NamedTuple):
+    name: str
+    ok: bool
+    finding: str
+    remedy: str | None = None
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    options.add_driver(parser, default="cuda")
+    options.add_json(parser)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    checks = list(_checks(arguments.driver))
+    if arguments.json:
+        report = {"format": FORMAT, "rawcuda": rawcuda.__version__, "checks": [c._asdict() for c in checks]}
+        print(json.dumps(report, indent=2))
+    else:
+        rows = []
+        for name, ok, finding, remedy in checks:
+            rows += [
+                ("ok" if ok else "FAILED", name, finding),
+                *([("", "", f"Remedy: {remedy}")] if remedy else ()),
+            ]
+        options.print_table(rows)
+    return 0 if all(check.ok for check in checks) else 1
+
+
+def _checks(driver: str) -> Iterator[Check]:
+    """Those that depend on one that failed are left out."""
+    for name, examine in [("driver", _driver), ("devices", _devices)]:
+        yield (check := _attempt(name, partial(examine, driver)))
+        if not check.ok:
+            return
+    devices = rawcuda.devices(driver=driver)
+    launches = [_attempt("launch", partial(_launch, device)) for device in devices]
+    yield from launches
+    if usable := [device for device, check in zip(devices, launches, strict=True) if check.ok]:
+        yield _attempt("ptx", partial(_newest_ptx, usable[0]))
+        yield _attempt("keeper", partial(_keeper, usable[0]))
+
+
+def _attempt(name: str, examine: Callable[[], str]) -> Check:
+    try:
+        return Check(name, True, examine())
+    except (rawcuda.Error, OSError) as error:
+        return Check(name, False, " ".join(str(error).split()), _REMEDIES[name])
+
+
+def _driver(driver: str) -> str:
+    cu = raw.load(driver)
+    return "{}, for CUDA {}.{}".format(cu.driver.location, *cu.version)
+
+
+def _devices(driver: str) -> str:
+    if not (devices := rawcuda.devices(driver=driver)):
+        raise rawcuda.DriverError("the driver sees no device")
+    return "; ".join(
+        "{}: {}, sm_{}{}, {}".format(d.ordinal, d.name, *d.compute_capability, npy.shown_size(d.total_bytes))
+        for d in devices
+    )
+
+
+def _launch(device: rawcuda.Device) -> str:
+    values = np.arange(1000, dtype=np.float32)
+    with rawcuda.Context(device) as ctx:
+        ctx.load(ptx_path("vector")).kernels["scale"].launch(
+            x := ctx.upload(values), 3, len(x), elements=len(x)
+        )
+        ctx.synchronize(timeout=30)
+        if not np.array_equal(x.download(), 3 * values):
+            raise rawcuda.DriverError(f"a kernel on device {device.ordinal} gave wrong results")
+    return f"a kernel ran on device {device.ordinal}, and its results are right"
+
+
+def _newest_ptx(device: rawcuda.Device) -> str:
+    """By trying, since no call tells. CUDA 12 came with PTX 8, and each major version adds one."""
+    newest, target = device._cu.version[0] - 4, "sm_{}{}".format(*device.compute_capability)
+    with rawcuda.Context(device) as ctx:
+        for version in (f"{major}.{minor}" for major in (newest, newest - 1) for minor in range(9, -1, -1)):
+            try:
+                ctx.load(
+                    f".version {version}\n.target {target}\n.address_size 64\n.entry k() {{ ret; }}".encode()
+                )
+            except rawcuda.CudaError:
+                continue
+            return f"the driver takes PTX up to version {version}"
+    raise rawcuda.DriverError("the driver loaded no PTX")
+
+
+def _keeper(device: rawcuda.Device) -> str:
+    """With a daemon of its own, so that the user's entries and quota are left alone."""
+    from rawcuda.keeper.connection import Connection, NotRunningError
+    from rawcuda.keeper.startup import socket_path
+
+    path = socket_path(None)
+    with rawcuda.Context(device) as ctx, tempfile.TemporaryDirectory(dir="/tmp") as folder:
+        keeper = rawcuda.Keeper(ctx, path=Path(folder, "keeper"))
+        try:
+            keeper.put("trial", np.arange(8))
+            if keeper.get("trial").download().tolist() != list(range(8)):
+                raise rawcuda.KeeperError("an entry came back changed")
+        finally:
+            keeper._connection.ask("stop", force=True)
+    try:
+        Connection(path, may_start=False).close()
+    except NotRunningError:
+        return f"an entry went there and back; a daemon will start at {path} on first use"
+    return f"an entry went there and back; a daemon is running at {path}"

@@ -1,0 +1,137 @@
+"""List a module's kernels and globals, and say whether the driver can load it. It needs no GPU."""
+
+from __future__ import annotations
+
+import argparse
+import json
+import re
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+import rawcuda
+from rawcuda.cli import options
+from rawcuda.core.image import Binary, identify, read_source
+from rawcuda.errors import counted
+from rawcuda.ptx import Function
+from rawcuda.ptx.names import source_name
+from rawcuda.ptx.parser import describe
+from rawcuda.ptx.source import Source
+from rawcuda.ptx.variables import IDENTIFIER
+
+FORMAT = 1
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "file", metavar="FILE", type=Path, help="PTX, a cubin, a fatbin or, with NVRTC, a .cu file"
+    )
+    options.add_device(parser)
+    options.add_json(parser)
+
+
+def run(arguments: argparse.Namespace) -> None:
+    _, data = read_source(options.image_at(arguments.file, None))
+    image = identify(arguments.file.name, data)
+    report = {"format": FORMAT, **(_of_binary(image) if isinstance(image, Binary) else _of_ptx(image))}
+    report["loading"] = _loading(arguments, data)
+    if arguments.json:
+        print(json.dumps(report, indent=2))
+        return
+    print(f"{options.printable(image.name)}: {report['kind']}")
+    for heading, row in [("kernels", _kernel_row), ("globals", _global_row)]:
+        members = report[heading]
+        remark = " they are compressed, and cannot be listed" if members is None else " none" * (not members)
+        print(f"{heading}:{remark}")
+        options.print_table([[*map(options.printable, row(member))] for member in members or ()], "  ")
+    driver, loads, problem = report["loading"].values()
+    print(
+        f"{driver} can load it"
+        if loads
+        else f"{driver} cannot load it: {problem}"
+        if driver
+        else f"not tried: {problem}"
+    )
+
+
+def _of_ptx(source: Source) -> dict[str, Any]:
+    description = describe(source)
+    mentions = Counter(
+        re.findall(IDENTIFIER, source.code.partition(".section")[0])
+    )  # debug sections name them all
+    return {
+        "kind": "PTX {}.{} for {}".format(*description.version, ", ".join(description.target)),
+        "kernels": [
+            _kernel(symbol, kernel)
+            for symbol, kernel in description.kernels.by_symbol.items()
+            if kernel.has_body
+        ],
+        "globals": [
+            _global(variable.name, variable.nbytes)
+            | {
+                "type": f".{variable.space} .{variable.type}"
+                + "".join(f"[{n or ''}]" for n in variable.shape),
+                "is_used": mentions[variable.name] > 1,
+            }
+            for variable in description.globals.by_symbol.values()
+        ],
+    }
+
+
+def _of_binary(image: Binary) -> dict[str, Any]:
+    return {
+        "kind": "a cubin" if image.data.startswith(b"\x7fELF") else "a fatbin",
+        "kernels": image.kernels and [_kernel(symbol, None) for symbol in image.kernels],
+        "globals": None if image.variables is None else [_global(*pair) for pair in image.variables.items()],
+    }
+
+
+def _kernel(symbol: str, declared: Function | None) -> dict[str, Any]:
+    name = source_name(symbol)
+    parameters = name.parameters
+    if parameters is None and declared:
+        parameters = tuple(p.type + "".join(f"[{length}]" for length in p.shape) for p in declared.parameters)
+    return {
+        "name": name.short,
+        "symbol": symbol,
+        "signature": f"{name.short}({'?' if parameters is None else ', '.join(parameters)})",
+        "parameter_bytes": declared and [parameter.nbytes for parameter in declared.parameters],
+    }
+
+
+def _global(symbol: str, nbytes: int | None) -> dict[str, Any]:
+    return {
+        "name": source_name(symbol).short,
+        "symbol": symbol,
+        "nbytes": nbytes,
+        "type": None,
+        "is_used": None,
+    }
+
+
+def _kernel_row(kernel: dict[str, Any]) -> list[str]:
+    return [kernel["signature"], "" if kernel["symbol"] == kernel["name"] else kernel["symbol"]]
+
+
+def _global_row(variable: dict[str, Any]) -> list[str]:
+    size = counted(variable["nbytes"], "byte") if variable["nbytes"] else "no size"
+    remark = "no instruction uses it, so writing it changes nothing" if variable["is_used"] is False else ""
+    return [variable["name"], size, variable["type"] or "", remark]
+
+
+def _loading(arguments: argparse.Namespace, data: bytes) -> dict[str, Any]:
+    try:
+        ctx = rawcuda.Context(arguments.device, driver=arguments.driver)
+    except (rawcuda.DriverError, rawcuda.CudaError) as error:
+        return {"driver": None, "loads": None, "problem": str(error)}
+    driver = f"{ctx.device.name} ({ctx.device._cu.driver.location})"
+    with ctx:
+        try:
+            ctx.load(data)
+        except rawcuda.CudaError as error:
+            return {
+                "driver": driver,
+                "loads": False,
+                "problem": str(error).removeprefix("cannot load the image: "),
+            }
+    return {"driver": driver, "loads": True, "problem": None}
