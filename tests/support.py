@@ -78,6 +78,8 @@ def in_thread(function):
 
 def environment(**extra):
     """For a child that imports this checkout."""
+    if os.environ.get("RAWCUDA_TEST_IN_PROCESS_ONLY"):
+        pytest.skip("its work is done in a child process")
     search_path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
     return os.environ | {"PYTHONPATH": search_path} | extra
 

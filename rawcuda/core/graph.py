@@ -16,7 +16,8 @@ from rawcuda.core.lifetime import Owner, ProcessBound, Resource
 from rawcuda.core.queues import StreamLike, Submission, queue_for
 from rawcuda.core.state import ContextState
 from rawcuda.core.stream import Stream, create_stream
-from rawcuda.errors import ArgumentError, ClosedError, CudaError, counted
+from rawcuda.core.waiting import through_ctrl_c
+from rawcuda.errors import ArgumentError, ClosedError, counted
 
 if TYPE_CHECKING:
     from rawcuda.core.launcher import Launcher
@@ -179,20 +180,22 @@ def capture(context: Resource) -> Iterator[Graph]:
 @contextmanager
 def _capturing(recording: Recording) -> Iterator[None]:
     """In thread-local mode, and on a stream that the default one does not wait for, so that others go on."""
-    state, status = recording.state, 0
+    state, statuses = recording.state, list[int]()
+
+    def end() -> None:
+        if not statuses and not state.fate:  # it needs no current context
+            statuses.append(state.cu.unchecked.cuStreamEndCapture(recording.stream, recording.handles.graph))
+        _set_capture(state, None)
+
     try:
         with state.active() as cu, state.capture_lock, state.streams_lock:
             _set_capture(state, recording)
             cu.cuStreamBeginCapture(recording.stream, raw.CU_STREAM_CAPTURE_MODE_THREAD_LOCAL)
         yield
     finally:
-        try:
-            with state.active() as cu:
-                status = cu.unchecked.cuStreamEndCapture(recording.stream, recording.handles.graph)
-        finally:
-            _set_capture(state, None)
-    if status:
-        error: CudaError = cu._error("cuStreamEndCapture", (recording.stream, None), status)
+        through_ctrl_c(end)
+    if status := max(statuses, default=0):
+        error = state.cu._error("cuStreamEndCapture", (recording.stream, None), status)
         raise error._reworded(f"{error}. {_ADVICE[status]}") if status in _ADVICE else error
 
 

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from rawcuda.core.values import kind_of
 from rawcuda.errors import ArgumentError, ImageError
 from rawcuda.ptx import Description
-from rawcuda.ptx.source import BINARY_MAGIC, ELF_MAGIC, Source
+from rawcuda.ptx.source import BINARY_MAGIC, ELF_MAGIC, Source, check_size
 
 _CUDA_MACHINE = 190
 _SYMBOL_TABLE = 2
@@ -34,7 +34,11 @@ def read_source(source: object, name_for_bytes: str = "the image") -> tuple[str,
     if isinstance(source, str | os.PathLike):
         from pathlib import Path
 
-        return Path(source).name, Path(source).read_bytes()
+        path = Path(source)
+        if path.exists() and not (path.is_file() or path.is_dir() or path.is_fifo()):
+            raise ImageError(f"{path} is a device or a socket, not a module")
+        check_size(path.name, path.stat().st_size)
+        return path.name, path.read_bytes()
     if isinstance(source, bytes | bytearray | memoryview):
         return name_for_bytes, bytes(source)
     raise ArgumentError(f"a module is loaded from a path or from bytes, got {kind_of(source)}")

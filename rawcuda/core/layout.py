@@ -19,6 +19,8 @@ if TYPE_CHECKING:
 Order: TypeAlias = Literal["C", "F"]
 ShapeLike: TypeAlias = int | Sequence[int]
 
+_MOST_AXES = 64
+
 
 class Rows(NamedTuple):
     """A pitched allocation's rows: the bytes in use, and the distance from one to the next."""
@@ -197,6 +199,10 @@ def _lengths(shape: Any) -> tuple[int, ...]:
         lengths = tuple(map(operator.index, shape if np.iterable(shape) else [shape]))
     except TypeError:
         raise ArgumentError(f"a shape is an integer or a sequence of them, got {shape!r:.60}") from None
+    if len(lengths) > _MOST_AXES:
+        raise ArgumentError(f"a shape has at most {_MOST_AXES} axes, as in NumPy; got {len(lengths):,}")
+    if any(length >> 63 > 0 for length in lengths):
+        raise ArgumentError("a shape has a length that needs more bytes than an address can count")
     if any(length < 0 for length in lengths):
         raise ArgumentError(f"a shape has no negative lengths, got {lengths}")
     return lengths

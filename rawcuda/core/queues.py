@@ -136,7 +136,11 @@ class Submission:
     def __enter__(self) -> Submission:
         state = self.state
         self._activation.__enter__()
-        self.is_captured = bool(self._is_guest or state.captures) and is_capturing(state.cu, self.stream)
+        try:
+            self.is_captured = bool(self._is_guest or state.captures) and is_capturing(state.cu, self.stream)
+        except BaseException:
+            self._activation.__exit__()
+            raise
         self.recording: Recording | None = (
             state.captures.get(threading.get_ident()) if self.is_captured else None
         )

@@ -10,7 +10,8 @@ import contextlib
 import ctypes
 import os
 import threading
-from concurrent.futures import Future, ThreadPoolExecutor, wait
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 from typing import NamedTuple
 
@@ -19,6 +20,7 @@ from rawcuda.core.allocation import pointer_attribute
 from rawcuda.core.plan import HOST, Plan
 from rawcuda.core.state import ContextState
 from rawcuda.core.values import Array
+from rawcuda.core.waiting import through_ctrl_c
 from rawcuda.errors import OutOfMemoryError
 
 CHUNK_BYTES = 4 << 20
@@ -51,9 +53,9 @@ class Staging:
             taken, self._idle = self._idle[:most], self._idle[most:]
             return taken
 
-    def give_back(self, pair: tuple[_Chunk, ...]) -> None:
+    def give_back(self, pairs: list[tuple[_Chunk, ...]]) -> None:
         with self._lock:
-            self._idle.insert(0, pair)
+            self._idle[:0] = pairs
 
     def close(self) -> None:
         for pair in self.pairs:
@@ -88,16 +90,17 @@ def try_staged(state: ContextState, plan: Plan, array: Array) -> bool:
     with state.streams_lock:
         staging = state.staging = state.staging or Staging(cu)
     cu.cuStreamSynchronize(None)  # as the driver's own copy would, come after other libraries' default stream
-    copy = _Copy(state, staging, plan, array)
-    pairs = staging.take(len(copy.pieces))
-    if pairs:
-        copy.run(pairs)
-    return bool(pairs)
+    copy = _Copy(state, plan, array)
+    if not (pairs := staging.take(len(copy.pieces))):
+        return False
+    copy.run(pairs, lambda: staging.give_back(pairs))
+    return True
 
 
 class _Copy:
-    def __init__(self, state: ContextState, staging: Staging, plan: Plan, array: Array) -> None:
-        self._state, self._staging, self._plan, self._array = state, staging, plan, array
+    def __init__(self, state: ContextState, plan: Plan, array: Array) -> None:
+        self._state, self._plan, self._array = state, plan, array
+        self._errors: list[Exception] = []
         self._is_download = plan.to_side == HOST
         to, source = next(plan.starts())
         self._host, self._device = (to, source) if self._is_download else (source, to)
@@ -108,41 +111,47 @@ class _Copy:
             ::-1
         ]  # offsets in the array, taken from the end
 
-    def run(self, pairs: list[tuple[_Chunk, ...]]) -> None:
+    def run(self, pairs: list[tuple[_Chunk, ...]], give_back: Callable[[], None]) -> None:
         """This thread works too. Whatever stops it, the others have stopped before this returns."""
-        helpers: list[Future[None]] = []
+        at_work = [threading.Lock() for _ in pairs[1:]]
+
+        def finish() -> None:
+            self.pieces.clear()
+            for lock in at_work:
+                with lock:  # each has at most one piece left, and one that starts later finds none
+                    pass
+            for chunk in pairs[0]:
+                self._state.cu.unchecked.cuStreamSynchronize(chunk.stream)
+
         try:
             with contextlib.suppress(RuntimeError):  # no new threads, as at exit
-                while pairs[1:]:
-                    helpers.append(_threads().submit(self._help, pairs[-1]))
-                    pairs.pop()
-            self._work(pairs.pop())
+                for lock, pair in zip(at_work, pairs[1:], strict=True):
+                    _threads().submit(self._help, lock, pair)
+            self._work(*pairs[0])
         finally:
-            self.pieces.clear()
-            for pair in pairs:
-                self._staging.give_back(pair)
-            _wait_out(helpers)
-        for helper in helpers:
-            helper.result()
+            try:
+                through_ctrl_c(finish)
+            finally:
+                give_back()
+        if self._errors:
+            raise self._errors.pop()
 
-    def _help(self, pair: tuple[_Chunk, ...]) -> None:
-        calls = self._state.calls
-        calls.push(self._state.ready_handle)
-        try:
-            self._work(pair)
-        finally:
-            calls.pop(None)
+    def _help(self, at_work: threading.Lock, pair: tuple[_Chunk, ...]) -> None:
+        state = self._state
+        with at_work:
+            if not self.pieces:
+                return
+            try:
+                with state.active():
+                    self._work(*pair)
+            except Exception as error:
+                self._errors.append(error)
+                self.pieces.clear()
+                for chunk in pair:
+                    state.cu.unchecked.cuStreamSynchronize(chunk.stream)
 
-    def _work(self, pair: tuple[_Chunk, ...]) -> None:
-        try:
-            (self._download if self._is_download else self._upload)(*pair)
-        except BaseException:
-            self.pieces.clear()
-            for chunk in pair:
-                self._state.cu.unchecked.cuStreamSynchronize(chunk.stream)
-            raise
-        finally:
-            self._staging.give_back(pair)
+    def _work(self, chunk: _Chunk, other: _Chunk) -> None:
+        (self._download if self._is_download else self._upload)(chunk, other)
 
     def _upload(self, chunk: _Chunk, other: _Chunk) -> None:
         while piece := self._next_piece():
@@ -182,18 +191,6 @@ class _Copy:
 
     def _wait(self, chunk: _Chunk) -> None:
         self._state.cu._succeeds("cuStreamSynchronize", chunk.stream, unless=())
-
-
-def _wait_out(helpers: list[Future[None]]) -> None:
-    """Even through Ctrl-C, since they use memory that the caller holds.
-
-    Each has at most a piece to finish.
-    """
-    try:
-        wait(helpers)
-    except KeyboardInterrupt:
-        _wait_out(helpers)
-        raise
 
 
 @cache

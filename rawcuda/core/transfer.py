@@ -19,7 +19,7 @@ from rawcuda.core.values import Array
 from rawcuda.errors import ArgumentError
 
 # Below this, the driver's own way with pageable memory is the quicker.
-LEAST_STAGED_BYTES = 4 << 20
+LEAST_STAGED_BYTES = 32 << 20
 
 
 class Region(NamedTuple):

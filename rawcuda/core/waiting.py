@@ -6,7 +6,7 @@ Each is called with the context current.
 from __future__ import annotations
 
 import time
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from ctypes import c_int
 from typing import TYPE_CHECKING
 
@@ -27,8 +27,10 @@ def is_done(cu: raw.Api, query: str, handle: object) -> bool:
 
 
 def is_capturing(cu: raw.Api, stream: int) -> bool:
-    failed = cu.unchecked.cuStreamIsCapturing(stream, status := c_int())
-    return not failed and status.value != raw.CU_STREAM_CAPTURE_STATUS_NONE
+    # The default stream's answer while a blocking one is captured; work for it is then refused in its turn.
+    implicit = [raw.CUDA_ERROR_STREAM_CAPTURE_IMPLICIT]
+    answered = cu._succeeds("cuStreamIsCapturing", stream, status := c_int(), unless=implicit)
+    return answered and status.value != raw.CU_STREAM_CAPTURE_STATUS_NONE
 
 
 def is_idle(state: ContextState) -> bool:
@@ -75,6 +77,15 @@ def for_context(state: ContextState) -> bool:
         if not state.captures and (status := state.calls.wait_for_context()):
             raise state.cu._error("cuCtxSynchronize", (), status)
         return not state.captures
+
+
+def through_ctrl_c(clean_up: Callable[[], None]) -> None:
+    """Run a short clean-up that must not be left half done. It has to bear being started again."""
+    try:
+        clean_up()
+    except KeyboardInterrupt:
+        through_ctrl_c(clean_up)
+        raise
 
 
 def raise_callback_error(state: ContextState) -> None:

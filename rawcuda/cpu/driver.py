@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from rawcuda import raw
-from rawcuda.cpu import calls
+from rawcuda.cpu import calls, interrupts
 from rawcuda.cpu.status import StatusError
 from rawcuda.cpu.system import System
 from rawcuda.errors import ArgumentError
@@ -52,15 +52,18 @@ class CpuDriver:
         )
         read = reader(declaration, is_bare=argtypes is None)
 
-        def function(*arguments: Any) -> int:
-            values = read(arguments)
-            if system.is_forked():  # before the lock, which another thread may have held at the fork
-                return raw.CUDA_ERROR_NOT_INITIALIZED
+        def status_of(values: list[Any]) -> int:
             with system.lock:
                 try:
                     return call(system, *values) or raw.CUDA_SUCCESS
                 except StatusError as error:
                     system.log_failure(symbol, error)
                     return error.status
+
+        def function(*arguments: Any) -> int:
+            values = read(arguments)
+            if system.is_forked():  # before the lock, which another thread may have held at the fork
+                return raw.CUDA_ERROR_NOT_INITIALIZED
+            return interrupts.deferring(lambda: status_of(values))
 
         return function

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, TypeAlias
 import numpy as np
 
 from rawcuda import raw
+from rawcuda.cpu import interrupts
 from rawcuda.cpu.status import StatusError
 
 if TYPE_CHECKING:
@@ -122,6 +123,7 @@ class Worker:
         while not self._advance(goals):
             try:
                 self._lock.wait(0.0001)  # lets other threads make calls
+                interrupts.deliver()
             except KeyboardInterrupt:
                 if self._running:
                     self._running.finish()
@@ -152,6 +154,7 @@ class Worker:
         try:
             with np.errstate(all="ignore"):
                 for _ in task.steps:
+                    interrupts.deliver()
                     if time.perf_counter() > deadline:
                         return
         except BaseException as error:  # Ctrl-C too, which stops the kernel where it is

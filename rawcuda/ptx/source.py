@@ -13,6 +13,7 @@ from rawcuda.errors import ImageError
 if TYPE_CHECKING:
     from rawcuda.ptx.syntax import Instruction
 
+MOST_IMAGE_BYTES = 1 << 30
 ELF_MAGIC = b"\x7fELF"
 BINARY_MAGIC = ELF_MAGIC, b"\x50\xed\x55\xba"  # a cubin's, and a fatbin's
 
@@ -27,6 +28,7 @@ class Source:
 
     def __init__(self, data: str | bytes, name: str) -> None:
         self.name = name
+        check_size(name, len(data))
         text = data if isinstance(data, str) else data.decode("utf-8-sig", "replace")
         text = text.rstrip("\0\x1a").replace("\r\n", "\n").replace("\r", "\n")
         code = _STRING_OR_COMMENT.sub(_blank_comment, text)
@@ -91,6 +93,11 @@ class Source:
     @cached_property
     def _line_starts(self) -> list[int]:
         return [0, *(newline.end() for newline in re.finditer("\n", self.text))]
+
+
+def check_size(name: str, nbytes: int) -> None:
+    if nbytes > MOST_IMAGE_BYTES:
+        raise ImageError(f"{name} has more than {MOST_IMAGE_BYTES:,} bytes, the limit for a module")
 
 
 def match_end(pattern: re.Pattern[str], text: str, position: int) -> int:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import io
 import os
 import select
 import signal
@@ -17,6 +18,7 @@ from rawcuda.server import framing, rpc
 from rawcuda.server.session import Session
 
 _PIPE_BYTES = 1 << 20
+_SPIN_SECONDS = 0.002
 _LOOK_SECONDS = 0.1
 _PATIENCE_AT_THE_END_SECONDS = 5
 
@@ -69,12 +71,26 @@ class _Interruption:
             raise KeyboardInterrupt
 
 
+class _EagerPipe(io.FileIO):
+    """It spins for a moment before it sleeps, since waking can cost more than a request does."""
+
+    def readinto(self, buffer: Any, /) -> int:
+        deadline = time.perf_counter() + _SPIN_SECONDS
+        while (
+            sys.platform != "win32"
+            and not select.select([self], [], [], 0)[0]
+            and time.perf_counter() < deadline
+        ):
+            pass
+        return super().readinto(buffer) or 0
+
+
 def _private_pipes() -> tuple[IO[bytes], IO[bytes]]:
     """From now on standard output is standard error, so that a kernel's printf cannot reach the client's
     pipe.
     """
     sys.stdout.flush()
-    requests, replies = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
+    requests, replies = io.BufferedReader(_EagerPipe(os.dup(0))), os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)
     sys.stdout = sys.stderr
     if sys.platform == "linux":

@@ -6,7 +6,7 @@ import inspect
 import math
 import traceback
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import rawcuda
 from rawcuda.server.framing import INVALID_REQUEST, Message, ProtocolError
@@ -15,7 +15,26 @@ from rawcuda.server.session import METHODS, Session
 METHOD_NOT_FOUND, INVALID_PARAMS, INTERNAL_ERROR, FAILED = -32601, -32602, -32603, -32000
 
 _MOST_IN_A_BATCH = 1000
-_SIGNATURES = {name: inspect.signature(method) for name, method in METHODS.items()}
+
+
+class _Rules(NamedTuple):
+    kinds: dict[str, list[str]]  # the names of the types that each parameter takes
+    required: set[str]
+    gives_data: bool
+
+    @classmethod
+    def of(cls, method: Callable[..., Any]) -> _Rules:
+        signature = inspect.signature(method)
+        _, *parameters = signature.parameters.values()
+        kinds = {
+            p.name: p.annotation.replace("[Any]", "").replace("None", "NoneType").split(" | ")
+            for p in parameters
+        }
+        required = {p.name for p in parameters if p.default is p.empty}
+        return cls(kinds, required, signature.return_annotation == "Message")
+
+
+_RULES = {name: _Rules.of(method) for name, method in METHODS.items()}
 
 
 def answer(session: Session, message: Message, guard: Callable[[Callable[[], Any]], Any]) -> Message | None:
@@ -80,8 +99,8 @@ def _arguments(name: str, given: object, message: Message, may_give_data: bool) 
         raise ProtocolError(
             METHOD_NOT_FOUND, f"there is no method {name!r:.60}; there are {', '.join(METHODS)}"
         )
-    signature = _SIGNATURES[name]
-    if not may_give_data and signature.return_annotation == "Message":
+    kinds, required, gives_data = _RULES[name]
+    if gives_data and not may_give_data:
         raise ProtocolError(INVALID_REQUEST, f"{name} replies with data, so it cannot be in a batch")
     if given == []:
         given = {}
@@ -90,16 +109,14 @@ def _arguments(name: str, given: object, message: Message, may_give_data: bool) 
             INVALID_PARAMS, "params is an object, by name; data follows the line, and is not in it"
         )
     arguments = given if message.data is None else given | {"data": message.data}
-    try:
-        signature.bind(None, **arguments)
-    except TypeError as error:
-        raise ProtocolError(INVALID_PARAMS, f"{name}: {error}") from None
+    if unknown := arguments.keys() - kinds.keys():
+        raise ProtocolError(
+            INVALID_PARAMS, f"{name} takes no {unknown.pop()!r:.60}; it takes {', '.join(kinds) or 'nothing'}"
+        )
+    if missing := required - arguments.keys():
+        raise ProtocolError(INVALID_PARAMS, f"{name} needs {', '.join(sorted(missing))}")
     for key, value in given.items():
-        wanted = signature.parameters[key].annotation
-        if wanted != "Any" and type(value).__name__.replace("NoneType", "None") not in wanted.replace(
-            "[Any]", ""
-        ).split(" | "):
-            raise ProtocolError(
-                INVALID_PARAMS, f"{name}: {key} takes {wanted.replace('[Any]', '')}, got {value!r:.60}"
-            )
+        if kinds[key] != ["Any"] and type(value).__name__ not in kinds[key]:
+            wanted = " or ".join(kinds[key]).replace("NoneType", "null")
+            raise ProtocolError(INVALID_PARAMS, f"{name}: {key} takes {wanted}, got {value!r:.60}")
     return arguments

@@ -21,9 +21,9 @@ def test_the_listing(command):
         "  COLUMNS         4 bytes    .global .u32     no instruction uses it, so writing it changes "
         "nothing\n"
         "  population      8 bytes    .global .u64\n"
-        "  sim::increment  4 bytes    .const .f32\n"
         "  traits          168 bytes  .const .b8[168]\n"
         "  squares         8 bytes    .global .u64\n"
+        "  sim::increment  4 bytes    .const .f32\n"
         "CPU device 0 (the CPU driver) can load it\n",
         "",
     )

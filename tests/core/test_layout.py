@@ -62,6 +62,8 @@ def test_bad_indices(key, kind, message):
     [
         ((-1, np.int8), "a shape has no negative lengths"),
         ((2.0, np.int8), "a shape is an integer or a sequence of them, got 2.0"),
+        (([1] * 65, np.int8), "at most 64 axes"),
+        (((0, 2**63), np.int8), "more bytes than an address can count"),
         ((2, None), "a dtype is needed"),
         ((2, "floaty"), "'floaty' is not a dtype"),
         ((2, object), "dtype object has no bytes of its own"),

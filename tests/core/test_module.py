@@ -1,4 +1,5 @@
 import ctypes
+import os
 import shutil
 import subprocess
 
@@ -229,3 +230,12 @@ def test_a_cubin_for_another_device(ctx, compiled):
     other = "-arch=sm_80" if ctx.device.compute_capability[0] != 8 else "-arch=sm_90"
     with refused(rawcuda.CudaError, f"it has no code for this device: {ctx.device.name} is sm_"):
         ctx.load(compiled("symbols", "-cubin", other))
+
+
+def test_a_file_past_the_limit_is_refused_unread(ctx, tmp_path):
+    with (tmp_path / "huge.ptx").open("wb") as file:
+        file.truncate(1 << 40)
+    with refused(rawcuda.ImageError, "huge.ptx has more than 1,073,741,824 bytes"):
+        ctx.load(tmp_path / "huge.ptx")
+    with refused(rawcuda.ImageError, "is a device or a socket"):
+        ctx.load(os.devnull)

@@ -45,6 +45,9 @@ def test_staging_at_any_size_and_pitch(small_chunks, spy):
 
     round_trip()
     assert {"cuMemcpyHtoDAsync", "cuMemcpyDtoHAsync", "cuMemcpy2DAsync"} <= set(spy.calls)
+    spy.calls.clear()
+    small_chunks.upload(noise(5000)).download()
+    assert not {"cuMemcpyHtoD", "cuMemcpyDtoH"} & set(spy.calls)
 
 
 def test_threads_share_the_chunks(small_chunks):
@@ -89,7 +92,7 @@ def test_with_no_pinned_memory_the_driver_copies(small_chunks, spy):
 def test_a_large_copy_at_real_sizes_and_at_exit(cu):
     printed = in_child("""
         import atexit
-        array = np.arange(3_000_001)
+        array = np.arange(5_000_001)
         buffer = rawcuda.shared_context().upload(array)
         atexit.register(lambda: print(np.array_equal(buffer.download(), array)))
         print(np.array_equal(buffer.download(), array), bool(buffer._resource.state.staging.pairs))

@@ -319,5 +319,4 @@ def test_ranges_never_overlap_and_come_back(keeper_path, sizes):
     for span in live:
         ranges.give_back(span)
     assert ranges.take(len(region) - 1) == region
-    ranges._own.close()
-    ranges._onlooker.close()
+    ranges.close()

@@ -181,9 +181,9 @@ MALFORMED = [
     (b'{"jsonrpc": "2.0", "id": 1, "method": "hello", "params": [1]}\n', -32602, "params is an object"),
     (request("_add"), -32601, "there is no method '_add'"),
     (request("hello", version=2), -32602, "speaks version 1 of the protocol, not 2"),
-    (request("hello", self=1), -32602, "hello: "),
-    (b"#1\n" + request("hello") + b"a", -32602, "unexpected keyword argument 'data'"),
-    (request("upload", shape=[1], dtype="f4"), -32602, "missing a required argument: 'data'"),
+    (request("hello", self=1), -32602, "hello takes no 'self'"),
+    (b"#1\n" + request("hello") + b"a", -32602, "hello takes no 'data'"),
+    (request("upload", shape=[1], dtype="f4"), -32602, "upload needs data"),
     (
         b"#3\n" + request("upload", shape=[1], dtype="f4") + b"abc",
         -32602,

@@ -71,3 +71,7 @@ class Ranges:
 
     def give_back(self, span: range) -> None:
         self._own.remove(span)
+
+    def close(self) -> None:
+        self._own.close()
+        self._onlooker.close()

@@ -62,6 +62,10 @@ def receive(channel: socket.socket, descriptors: list[int]) -> Message:
         raise ConnectionResetError("the other end has closed")
     if flags & socket.MSG_TRUNC:
         raise RefusalError("malformed", f"a message has at most {MOST_MESSAGE_BYTES:,} bytes")
+    return decode(data)
+
+
+def decode(data: bytes) -> Message:
     try:
         message = json.loads(data.decode())
     except (ValueError, RecursionError):

@@ -144,10 +144,8 @@ classdef Gpu < handle
       if (! iscell (args))
         error ("rawcuda:ArgumentError", "rawcuda: a kernel's arguments go in a cell, such as {x, 2, n}");
       end
-      values = cellfun (@encode, args, "UniformOutput", false);
-      values = sprintf ("%s,", values{:});
-      self.call ("launch", sprintf ('"module":%s,"kernel":%s,"args":[%s]%s', handle_of (module), ...
-                                    jsonencode (kernel), values(1:end - 1), named (varargin)));
+      self.call ("launch", ['"module":' handle_of(module) ',"kernel":' jsonencode(kernel) ...
+                            ',"args":[' encode_all(args)(1:end - 1) "]" named(varargin)]);
     end
 
     function synchronize (self, varargin)
@@ -231,6 +229,10 @@ end
 function text = named (options)
   % As further members of a JSON object.
   text = "";
+  if (! isempty (options) && ! mod (numel (options), 2) && all (are_plain (options(2:2:end))))
+    text = sprintf (',"%s":%.17g', options{:});
+    return;
+  end
   for pair = pairs (options)
     value = pair{2};
     if (isnumeric (value) && isscalar (value))
@@ -262,6 +264,26 @@ end
 function text = list (lengths)
   text = sprintf ("%.17g,", lengths);
   text = ["[" text(1:end - 1) "]"];
+end
+
+function answers = are_plain (values)
+  answers = cellfun ("isclass", values, "double") & cellfun ("numel", values) == 1 & cellfun ("isreal", values);
+end
+
+function text = encode_all (args)
+  % Each with a comma after it. The usual ones take a single sprintf, since Octave is slow to make calls.
+  are_buffers = cellfun ("isclass", args, "struct");
+  numbers = [args{are_plain(args)}];
+  if (! isempty (args) && numel (numbers) + nnz (are_buffers) == numel (args) ...
+      && all (isfinite (numbers) & 1 ./ numbers != -Inf))
+    values(! are_buffers) = numbers;
+    if (any (are_buffers))
+      values(are_buffers) = [[args{are_buffers}].buffer];
+    end
+    text = sprintf ([{"%.17g,", '{"buffer":%d},'}{are_buffers + 1}], values);
+  else
+    text = ["" cellfun(@(value) [encode(value) ","], args, "UniformOutput", false){:}];
+  end
 end
 
 function text = encode (value)

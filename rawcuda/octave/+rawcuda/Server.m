@@ -20,7 +20,7 @@ classdef Server < handle
     function [reply, data] = ask (self, method, params, data)
       % `params` is the text inside a JSON object. The reply is empty if the server is of no more use.
       reply = [];
-      if (self.is_torn || self.pid < 0 || waitpid (self.pid, WNOHANG ()) != 0)
+      if (self.is_torn)
         data = [];
         return;
       end
