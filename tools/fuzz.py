@@ -1,0 +1,194 @@
+"""Fuzzes a reader of outside input with atheris: `python -m tools.fuzz {ptx,keeper,server}
+[-max_total_time=60]`.
+
+A finding is any error that is not one of ours, or an input that takes over 5 s. Other options go to
+libFuzzer.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import io
+import json
+import sys
+import tempfile
+from collections.abc import Callable
+from functools import cache
+from pathlib import Path
+
+import atheris
+
+with atheris.instrument_imports(
+    include=["rawcuda.ptx", "rawcuda.keeper", "rawcuda.server", "rawcuda.core"], enable_loader_override=False
+):
+    import rawcuda
+    from rawcuda.core.image import identify
+    from rawcuda.cpu import CpuDriver
+    from rawcuda.keeper.keeperd import wire
+    from rawcuda.keeper.keeperd.ranges import Claims, Ranges
+    from rawcuda.keeper.keeperd.requests import Request
+    from rawcuda.keeper.keeperd.store import Holder, Store
+    from rawcuda.ptx import body, operands  # noqa: F401 (imported here, to be instrumented)
+    from rawcuda.server import framing, rpc
+    from rawcuda.server.session import Session
+
+ROOT = Path(__file__).parents[1]
+SCRATCH = Path(tempfile.mkdtemp(prefix="rawcuda-fuzz-"))
+
+
+def read_ptx(data: bytes) -> None:
+    with contextlib.suppress(rawcuda.Error):
+        identify("the input", data)
+        description = rawcuda.ptx.parse(data)
+        for function in (*description.kernels.values(), *description.functions.values()):
+            _ = function.parameters, function.results, function.directives, function.body
+        for variable in description.globals.values():
+            _ = variable.nbytes, variable.initializer
+
+
+def ask_keeper(data: bytes) -> None:
+    """Each line is a packet."""
+    (lock := SCRATCH / "lock").touch()
+    ranges, holder = Ranges(lock), Holder(Claims(lock))
+    store = Store(ranges, 1 << 40)
+    for packet in data.split(b"\n"):
+        descriptors = [Claims(lock).descriptor]
+        with contextlib.suppress(wire.RefusalError):
+            reply = Request(store, holder, wire.decode(packet), descriptors).answer()
+            assert reply is None or len(wire.encode(reply.message)) <= wire.MOST_MESSAGE_BYTES
+        wire.close_all(descriptors)
+    store.part_with(holder)
+    for entry in list(store.kept.values()):
+        store.drop(entry)
+    ranges.close()
+    assert (store.entries, store.total_bytes) == ({}, 0)
+
+
+@cache
+def _small_context() -> rawcuda.Context:
+    return rawcuda.Context(driver=CpuDriver(memory_bytes=1 << 22))
+
+
+def ask_server(data: bytes) -> None:
+    if b'"path"' in data or b"keep_" in data:  # these would reach outside the process
+        return
+    session, pipe = Session(_small_context), io.BytesIO(data)
+    with contextlib.suppress(EOFError), contextlib.redirect_stderr(io.StringIO()) as complaints:
+        while True:
+            with contextlib.suppress(framing.ProtocolError):
+                if reply := rpc.answer(session, framing.read(pipe), lambda method: method()):
+                    framing.write(io.BytesIO(), reply)
+                    assert (
+                        str(rpc.INTERNAL_ERROR) + "," not in json.dumps(reply.content) or b"32603" in data
+                    ), complaints.getvalue()
+
+
+def _lines(*messages: object) -> bytes:
+    return b"".join(m if isinstance(m, bytes) else json.dumps(m).encode() + b"\n" for m in messages)
+
+
+def _call(method: str, **params: object) -> dict[str, object]:
+    return {"jsonrpc": "2.0", "id": 1, "method": method, "params": params}
+
+
+def keeper_seeds() -> list[bytes]:
+    entry = {"name": "x", "device": "d", "mapped_bytes": 4096, "nbytes": 8, "offset": 0, "is_tree": False}
+    return [
+        _lines(
+            {"op": "hello", "id": 1, "version": 1, "process": 7},
+            {"op": "reserve", "id": 2, "shape": [2], "dtype": "<f4", "order": "C", "replace": True, **entry},
+            {"op": "publish", "hold": 2},
+            {"op": "get", "id": 3, "name": "x", "generation": None},
+            *(
+                {"op": op, "name": "x", "hold": 3, "after": 0, "force": False}
+                for op in ("list", "drop", "release", "stop")
+            ),
+        )
+    ]
+
+
+def server_seeds() -> list[bytes]:
+    ptx = b".version 8.0\n.target sm_50\n.address_size 64\n"
+    ptx += b".global .u64 g;\n.entry k(.param .u64 a, .param .f32 b) { ret; }"
+    start = _lines(
+        b"#%d\n" % len(ptx),
+        _call("load"),
+        ptx,
+        _call("alloc", shape=[2, 3], dtype="float32", order="F", pitched=True),
+    )
+    values = [{"buffer": 2}, {"dtype": "float32", "value": 1.5}, {"hex": "00000000", "dtype": "f4"}]
+    sequels: list[list[object]] = [
+        [
+            b"#4\n",
+            _call("upload", shape=[2], dtype="int16", device_order="C"),
+            b"abcd",
+            _call("download", buffer=3),
+        ],
+        [
+            b"#24\n",
+            _call("write", buffer=2, shape=[2, 3], dtype="f4"),
+            bytes(24),
+            _call("lookup", address=1.0),
+        ],
+        [
+            _call(
+                "launch",
+                module=1,
+                kernel="k",
+                args=values[:2],
+                grid=[1, 1],
+                block=1,
+                shared_bytes=0,
+                timeout=1,
+            )
+        ],
+        [_call("launch", module=1, kernel="k", args=[None, values[2]], elements=3, wait=False)],
+        [
+            _call("set_global", module=1, name="g", value=5, offset=0),
+            _call("point_to", module=1, name="g", buffer=2),
+        ],
+        [_call("get_global", module=1, name="g", dtype="[('a', 'u1')]", shape=[2], offset=1)],
+        [
+            [
+                _call("hello", version=1, first_handle=5),
+                _call("free", handle=2),
+                _call("synchronize", timeout=0.5),
+            ]
+        ],
+    ]
+    return [start + _lines(*sequel) for sequel in sequels]
+
+
+def ptx_seeds() -> list[bytes]:
+    return [
+        path.read_bytes()
+        for path in [
+            *ROOT.glob("ptx/[vho]*.ptx"),
+            ROOT / "tests/ptx/syntax.ptx",
+            ROOT / "tests/cpu/by_hand.ptx",
+        ]
+    ]
+
+
+TARGETS: dict[str, tuple[Callable[[bytes], None], Callable[[], list[bytes]]]] = {
+    "ptx": (read_ptx, ptx_seeds),
+    "keeper": (ask_keeper, keeper_seeds),
+    "server": (ask_server, server_seeds),
+}
+
+if __name__ == "__main__":
+    if len(sys.argv) < 2 or sys.argv[1] not in TARGETS:
+        sys.exit(__doc__)
+    target, seeds = TARGETS[sys.argv[1]]
+    (corpus := SCRATCH / "corpus").mkdir()
+    for number, seed in enumerate(seeds()):
+        (corpus / str(number)).write_bytes(seed)
+    options = [
+        "-timeout=5",
+        "-max_total_time=60",
+        "-rss_limit_mb=4096",
+        f"-artifact_prefix={SCRATCH}/",
+        *sys.argv[2:],
+    ]
+    atheris.Setup([sys.argv[0], *options, str(corpus)], lambda data: target(data))
+    atheris.Fuzz()
