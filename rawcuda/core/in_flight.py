@@ -6,6 +6,10 @@ import threading
 from collections import deque
 
 from rawcuda import raw
+from rawcuda.raw.failures import STICKY
+
+# Any other answer leaves it open whether the work still runs.
+_OVER = STICKY | {raw.CUDA_SUCCESS, raw.CUDA_ERROR_CONTEXT_IS_DESTROYED, raw.CUDA_ERROR_DEINITIALIZED}
 
 
 class InFlight:
@@ -36,7 +40,7 @@ class InFlight:
         finished = []  # dropped outside the lock, since that may run other libraries' code
         with self._lock:
             for stream, queue in list(self.pending.items()):
-                while queue and self._cu.unchecked.cuEventQuery(queue[0][0]) != raw.CUDA_ERROR_NOT_READY:
+                while queue and self._cu.unchecked.cuEventQuery(queue[0][0]) in _OVER:
                     finished.append(queue.popleft())
                     self._spare_events.append(finished[-1][0])
                 if not queue:

@@ -107,9 +107,8 @@ class _Copy:
         self._row_bytes = plan.width if plan.rows.length > 1 else 1
         share = min(max(array.nbytes // (2 * _thread_count()), _LEAST_PIECE_BYTES), CHUNK_BYTES)
         self._piece_bytes = max(share // self._row_bytes, 1) * self._row_bytes
-        self.pieces = list(range(0, array.nbytes, self._piece_bytes))[
-            ::-1
-        ]  # offsets in the array, taken from the end
+        # Offsets in the array, reversed because threads pop them.
+        self.pieces = list(reversed(range(0, array.nbytes, self._piece_bytes)))
 
     def run(self, pairs: list[tuple[_Chunk, ...]], give_back: Callable[[], None]) -> None:
         """This thread works too. Whatever stops it, the others have stopped before this returns."""
