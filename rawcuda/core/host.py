@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from contextlib import suppress
 from ctypes import c_void_p
 from functools import partial
 
@@ -16,10 +17,15 @@ from rawcuda.core.export import array_over, loan_of
 from rawcuda.core.layout import Layout
 from rawcuda.core.lifetime import Resource
 from rawcuda.core.queues import StreamLike
+from rawcuda.core.state import ContextState
 from rawcuda.core.values import Array, kind_of
-from rawcuda.errors import ArgumentError, CudaError, OutOfMemoryError, counted
+from rawcuda.errors import ArgumentError, ClosedError, CudaError, OutOfMemoryError, counted
 
 _EVERYWHERE = raw.CU_MEMHOSTALLOC_PORTABLE | raw.CU_MEMHOSTALLOC_DEVICEMAP
+
+# Arrays stay here until they are surely unregistered. Were one freed sooner, the driver would take the next
+# array at its address for pinned, and copy the old pages.
+_registered: dict[object, Array] = {}
 
 
 def pinned(context: Resource, layout: Layout) -> Array:
@@ -50,23 +56,29 @@ def register(context: Resource, array: object) -> Buffer:
     with context.use() as cu:
         state.refuse_in_capture("register memory")
         collect(state, wait=pointer_attribute(cu, raw.CU_POINTER_ATTRIBUTE_MEMORY_TYPE, host) is not None)
+        _registered[key := object()] = array
         try:
             cu.cuMemHostRegister(
                 host, array.nbytes, raw.CU_MEMHOSTREGISTER_PORTABLE | raw.CU_MEMHOSTREGISTER_DEVICEMAP
             )
         except CudaError as error:
+            del _registered[key]
             raise error._reworded(
                 f"cannot register {kind_of(array)}; is some of it pinned already? {error}"
             ) from None
+        unregister = partial(_unregister, state, key)
         try:
             cu.cuMemHostGetDevicePointer(address := raw.CUdeviceptr(), host, 0)
         except BaseException:
-            cu.unchecked.cuMemHostUnregister(host)
+            unregister()
             raise
-        unregister = partial(state.call, cu.cuMemHostUnregister, host)
-        return Buffer(
-            Allocation(context, address.value, layout, needs=array, release=unregister, host_address=host)
-        )
+        return Buffer(Allocation(context, address.value, layout, release=unregister, host_address=host))
+
+
+def _unregister(state: ContextState, key: object) -> None:
+    with suppress(ClosedError):  # the context is gone, and the registration with it
+        state.call(state.cu.cuMemHostUnregister, _registered[key].ctypes.data)
+    del _registered[key]
 
 
 def managed(context: Resource, layout: Layout) -> Buffer:

@@ -39,7 +39,7 @@ def write(buffer: Buffer, array: object) -> bool:
     ):
         return False
     calls, stream = state.calls, state.ready_stream
-    source = array.tobytes() if nbytes <= _MOST_COPIED_BYTES else _ready(array.ctypes.data)
+    source = array.tobytes() if nbytes <= _MOST_COPIED_BYTES else _start_of(array)
     return not (
         calls.to_device(_ready(buffer._address), source, _ready(nbytes), stream) or calls.wait(stream)
     )
@@ -58,9 +58,16 @@ def read(buffer: Buffer) -> Array | None:
         return None
     calls, stream = state.calls, state.ready_stream
     array = np.empty(layout.shape, layout.dtype)
-    target = byref(c_char.from_buffer(array))  # type: ignore[arg-type, unused-ignore]
+    target = _start_of(array)
     return (
         None
         if calls.to_host(target, _ready(buffer._address), _ready(nbytes), stream) or calls.wait(stream)
         else array
     )
+
+
+def _start_of(array: Array) -> object:
+    try:
+        return byref(c_char.from_buffer(array))  # type: ignore[arg-type, unused-ignore]
+    except (TypeError, ValueError):  # it is read-only, or its dtype has no buffer format
+        return _ready(array.ctypes.data)

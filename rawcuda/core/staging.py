@@ -27,7 +27,7 @@ CHUNK_BYTES = 4 << 20
 MOST_THREADS = 12
 
 # With smaller pieces, threads spend their time waiting for the GIL.
-_LEAST_PIECE_BYTES = 1 << 20
+_LEAST_PIECE_BYTES = 2 << 20
 
 
 class _Chunk(NamedTuple):

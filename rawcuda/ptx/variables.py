@@ -42,7 +42,11 @@ class Qualifiers(NamedTuple):
 
 
 class Parameter(NamedTuple):
-    """One parameter of a kernel or function."""
+    """One parameter of a kernel or function.
+
+    From a parameter aligned to more than 16 bytes on, a GPU's offsets can differ from `offset`, because it
+    aligns within a constant bank. `cuFuncGetParamInfo` gives those. Launches here do not depend on either.
+    """
 
     name: str
     type: str  # as PTX has it: "u32" for `int` and `unsigned` alike, "b8" for any struct

@@ -15,7 +15,7 @@ import rawcuda
 from rawcuda import raw
 from rawcuda.core import quick, staging, transfer
 from rawcuda.cpu import CpuDriver
-from tests.support import in_child, is_allocated, load, once, only_gpu, refused
+from tests.support import Spy, in_child, is_allocated, load, once, only_gpu, refused
 
 
 def noise(*shape):
@@ -174,6 +174,19 @@ def test_registering_an_array(ctx):
     for bad in (array[::2], [1], np.zeros(3, ">i4")):
         with pytest.raises(rawcuda.ArgumentError):
             ctx.register(bad)
+
+
+def test_a_registered_array_lives_until_it_is_surely_unregistered(cu):
+    spy, arrays = Spy(cu.driver), [np.zeros(1 << 16), np.zeros(1 << 16)]
+    watched = [weakref.ref(array) for array in arrays]
+    with rawcuda.Context(driver=spy) as ctx:
+        released, stuck = ctx.register(arrays.pop(0)), ctx.register(arrays.pop())
+        released.close()
+        spy.fail_once("cuMemHostUnregister", raw.CUDA_ERROR_UNKNOWN)
+        with pytest.warns(rawcuda.CleanupWarning):
+            stuck.close()
+    gc.collect()
+    assert [array() is None for array in watched] == [True, False]
 
 
 def test_managed_memory(ctx):

@@ -47,7 +47,9 @@ def check_the_parser(cu, ctx, ptx):
                 module.kernels[symbol].handle, len(theirs), offset, nbytes
             ):
                 theirs.append((offset.value, nbytes.value))
-            assert [(parameter.offset, parameter.nbytes) for parameter in kernel.parameters] == theirs
+            assert [parameter.nbytes for parameter in kernel.parameters] == [nbytes for _, nbytes in theirs]
+            if all(parameter.alignment <= 16 for parameter in kernel.parameters):  # see `Parameter`
+                assert [parameter.offset for parameter in kernel.parameters] == [at for at, _ in theirs]
         for symbol, variable in description.globals.by_symbol.items():
             if not cu.unchecked.cuModuleGetGlobal(raw.CUdeviceptr(), nbytes, module.handle, symbol.encode()):
                 assert variable.nbytes == nbytes.value
