@@ -73,7 +73,7 @@ class CudaError(Error, RuntimeError):
 
 
 class OutOfMemoryError(CudaError, MemoryError):
-    """CUDA_ERROR_OUT_OF_MEMORY."""
+    """The device has no room, or the host will pin no more. The message gives the amounts."""
 
 
 class KernelError(CudaError):

@@ -74,4 +74,4 @@ class _LeakCheck:
 
 def _leaks() -> list[rawcuda.debug.Leak]:
     drivers = [api.driver for api in loader.loaded() if isinstance(api.driver, rawcuda.debug.Debugger)]
-    return [leak for driver in drivers for leak in rawcuda.debug.leaks(driver)]
+    return [leak for driver in drivers for leak in rawcuda.debug.leaks(driver=driver)]

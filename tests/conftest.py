@@ -1,4 +1,5 @@
 import gc
+import signal
 import sys
 import tempfile
 from pathlib import Path
@@ -18,6 +19,9 @@ settings.register_profile(
     suppress_health_check=[HealthCheck.function_scoped_fixture, HealthCheck.too_slow],
 )
 settings.load_profile("quick")
+
+# A shell starts background jobs with Ctrl-C ignored. Children would inherit that, and the tests of it hang.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(params=["cuda", "cpu"])

@@ -41,7 +41,7 @@ def read_ptx(data: bytes) -> None:
         identify("the input", data)
         description = rawcuda.ptx.parse(data)
         for function in (*description.kernels.values(), *description.functions.values()):
-            _ = function.parameters, function.results, function.directives, function.body
+            _ = function.parameters, function.results, function.directives, function._body
         for variable in description.globals.values():
             _ = variable.nbytes, variable.initializer
 

@@ -18,6 +18,7 @@ SANITIZER = [
     "compute-sanitizer",
     "--target-processes=application-only",
     "--report-api-errors=no",
+    "--show-backtrace=no",  # to make one of Python it keeps the frames, and so every buffer in them
     "--error-exitcode=9",
 ]
 

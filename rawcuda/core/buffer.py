@@ -86,6 +86,7 @@ class Buffer(Owner[Allocation]):
 
     @property
     def pitch_elements(self) -> int:
+        """`pitch_bytes` in elements, as kernels take it."""
         elements, rest = divmod(self.pitch_bytes, self.dtype.itemsize)
         if rest:
             raise ArgumentError(

@@ -42,11 +42,13 @@ class Device:
 
     @cached_property
     def total_bytes(self) -> int:
+        """All of its memory. A context's `free_bytes` says how much is left."""
         self._cu.cuDeviceTotalMem(total := ctypes.c_size_t(), self.handle)
         return total.value
 
     @cached_property
     def compute_capability(self) -> tuple[int, int]:
+        """Major and minor, such as (9, 0)."""
         return (
             self._attribute(raw.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR),
             self._attribute(raw.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR),

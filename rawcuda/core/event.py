@@ -37,11 +37,14 @@ class Event(Owner[Resource]):
         return self._handle
 
     def is_done(self) -> bool:
+        """Whether it has happened. It does not wait."""
+        self._resource.state.refuse_in_capture("ask how far the device is")
         with self._resource.use() as cu:
             return waiting.is_done(cu, "cuEventQuery", self._handle)
 
     def synchronize(self, timeout: float | None = None) -> None:
         """Wait until it has happened, for at most `timeout` seconds."""
+        self._resource.state.refuse_in_capture("wait for the device")
         with self._resource.use() as cu:
             waiting.for_events(cu, [self._handle], timeout)
 
@@ -51,6 +54,7 @@ class Event(Owner[Resource]):
             raise ArgumentError(f"start is an Event, got {kind_of(start)}")
         if start._resource.state is not self._resource.state:
             raise ArgumentError("events of different contexts have no common clock")
+        self._resource.state.refuse_in_capture("wait for the device")
         with self._resource.use(start._resource) as cu:
             waiting.for_events(cu, [start._handle, self._handle], None)
             cu.cuEventElapsedTime_v2000(elapsed := c_float(), start._handle, self._handle)

@@ -80,7 +80,7 @@ def to_dlpack(
         loan = loan_of(buffer)
         with buffer._use():
             waiting.for_streams(state)
-        address, backing = state.cu.driver.host_address(buffer._address)  # type: ignore[attr-defined]
+        address, backing = state.cu.driver._host_address(buffer._address)  # type: ignore[attr-defined]
         array = array_over(address, buffer._layout, buffer.read_only, (loan, backing))
     else:
         shared = _copy_of(buffer) if is_copied else buffer
@@ -115,7 +115,7 @@ def array_interface(buffer: Buffer) -> dict[str, Any]:
 
 
 def _is_on_the_host(state: ContextState) -> bool:
-    return hasattr(state.cu.driver, "host_address")
+    return hasattr(state.cu.driver, "_host_address")
 
 
 def _copy_of(buffer: Buffer) -> Buffer:

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from rawcuda.core.values import kind_of
 from rawcuda.errors import ArgumentError, ImageError
 from rawcuda.ptx import Description
-from rawcuda.ptx.source import BINARY_MAGIC, ELF_MAGIC, Source, check_size
+from rawcuda.ptx.source import BINARY_MAGIC, ELF_MAGIC, MOST_IMAGE_BYTES, Source, check_size
 
 _CUDA_MACHINE = 190
 _SYMBOL_TABLE = 2
@@ -38,8 +38,12 @@ def read_source(source: object, name_for_bytes: str = "the image") -> tuple[str,
         if path.exists() and not (path.is_file() or path.is_dir() or path.is_fifo()):
             raise ImageError(f"{path} is a device or a socket, not a module")
         check_size(path.name, path.stat().st_size)
-        return path.name, path.read_bytes()
+        with path.open("rb") as file:  # a pipe has no size to ask for
+            data = file.read(MOST_IMAGE_BYTES + 1 if path.is_fifo() else -1)
+        check_size(path.name, len(data))
+        return path.name, data
     if isinstance(source, bytes | bytearray | memoryview):
+        check_size(name_for_bytes, memoryview(source).nbytes)
         return name_for_bytes, bytes(source)
     raise ArgumentError(f"a module is loaded from a path or from bytes, got {kind_of(source)}")
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from functools import cached_property
+from functools import cached_property, partial
 
 from rawcuda.core.attributes import Attributes
 from rawcuda.core.cxx import CxxType, read_parameter_list, read_type
@@ -99,18 +99,18 @@ class Kernel(ProcessBound):
                 queue.stream, grid, block, shared_bytes, elements, cooperative, cluster
             )
             if config is None:
-                return lambda *_args: None
+                return partial(self._launcher.check_only, queue)
             self._launcher.check_geometry(config)
         launch = self._factories.prepared(config, queue)
         launch.__name__ = launch.__qualname__ = self.name
         launch.__doc__ = self.signature
         return launch
 
-    def occupancy(self, block: Dimensions, shared_bytes: int = 0) -> int:
+    def occupancy(self, block: Dimensions, *, shared_bytes: int = 0) -> int:
         """How many such blocks each multiprocessor can run at once."""
         return self._limits.occupancy(block, shared_bytes)
 
-    def best_block(self, shared_bytes: int = 0) -> int:
+    def best_block(self, *, shared_bytes: int = 0) -> int:
         """The number of threads in a block that fills the device best."""
         return self._limits.best_block(shared_bytes)
 

@@ -158,6 +158,15 @@ class Launcher:
             )
         if config := self._limits.configure(queue.stream, *dimensions, **options):
             self._launch_slowly(config, queue, *arguments)
+        else:
+            self.check_only(queue, *arguments)
+
+    def check_only(self, queue: AnyQueue, *arguments: object) -> None:
+        """A launch over no elements runs nothing, but should not hide a mistake until there are some."""
+        from rawcuda.core.foreign import visit
+
+        with Submission(queue, self._program) as job:
+            self.pack(arguments, partial(visit, job))
 
     def _launch_slowly(self, config: bytes, queue: AnyQueue, *arguments: object) -> None:
         """For other libraries' arrays and streams, and during a capture."""

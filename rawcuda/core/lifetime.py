@@ -125,6 +125,7 @@ class Owner(ProcessBound, Generic[_Resource]):
 
     @property
     def closed(self) -> bool:
+        """Whether it was closed, by itself or with what it was made through."""
         return bool(self._fate)
 
     def close(self) -> None:

@@ -22,7 +22,7 @@ from rawcuda.core.layout import Layout, ShapeLike, traits_of
 from rawcuda.core.lifetime import Lease, Owner, Resource
 from rawcuda.core.queues import Queue, StreamLike, queue_for
 from rawcuda.core.state import ContextState
-from rawcuda.core.values import blame, typed_array
+from rawcuda.core.values import array_of, blame, device_dtype, typed_array
 from rawcuda.core.virtual import location_of
 from rawcuda.core.waiting import for_streams
 from rawcuda.errors import ArgumentError, DriverError, OutOfMemoryError
@@ -234,6 +234,8 @@ class Pool(Owner[Reservoir]):
     def alloc(self, shape: ShapeLike, dtype: DTypeLike) -> Buffer:
         """A buffer of undefined content, in C order."""
         pool = self._resource
+        if pool.state.captures:
+            pool.state.refuse_in_capture("allocate")
         try:
             block = pool.shelves[shape, dtype].popitem()[0]
         except (KeyError, TypeError):
@@ -248,10 +250,10 @@ class Pool(Owner[Reservoir]):
         lease.needs = pool.lease or pool.hold()
         return buffer
 
-    def upload(self, array: object) -> Buffer:
-        """A buffer with a copy of an array."""
+    def upload(self, array: object, dtype: DTypeLike | None = None) -> Buffer:
+        """A buffer with a copy of an array. Python numbers and lists need a `dtype`."""
         with blame("upload"):
-            content = typed_array(array)
+            content = typed_array(array) if dtype is None else array_of(array, device_dtype(dtype))
         buffer = self.alloc(content.shape, content.dtype)
         buffer.write(content)
         return buffer
@@ -263,7 +265,6 @@ class Pool(Owner[Reservoir]):
 
     def _new_block(self, shape: ShapeLike, dtype: DTypeLike) -> _Block:
         pool, layout = self._resource, Layout.packed(shape, dtype)
-        pool.state.refuse_in_capture("allocate")
         key: object = shape, dtype
         if not isinstance(shape, Hashable) or not isinstance(dtype, Hashable):
             key = layout.shape, layout.dtype

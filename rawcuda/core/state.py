@@ -51,7 +51,7 @@ class ContextState:
         self.process = os.getpid()
         self.fate = ""
         # A driver that follows the program, as debug mode's does, can say where that is now.
-        self.locate: Callable[[], object] | None = getattr(self.cu.driver, "locate", None)
+        self.locate: Callable[[], object] | None = getattr(self.cu.driver, "_locate", None)
 
         self.registry = Registry()
         self.resident: dict[str, Owner[Resource]] = {}

@@ -48,7 +48,7 @@ class Global(ProcessBound):
         self._place = place
         declared = place.declaration
         self._number = PTX_NUMBERS.get(declared.type) if declared else None
-        if declared and declared.shape and declared.holds_addresses:
+        if declared and declared.shape and declared._holds_addresses:
             self._number = None  # it may be a struct, which nvcc then declares as .u64 words
         if declared and (dtype := _READ_AS.get(declared.type)) is not None:
             layout = Layout.packed(declared.shape, dtype)

@@ -24,7 +24,7 @@ class CpuDriver:
 
     location = "the CPU driver"
 
-    def __init__(self, devices: int | None = None, memory_bytes: int = 4 << 30) -> None:
+    def __init__(self, *, devices: int | None = None, memory_bytes: int = 4 << 30) -> None:
         source, count = "devices", str(devices)
         if devices is None:
             source, count = "RAWCUDA_CPU_DEVICES", os.environ.get("RAWCUDA_CPU_DEVICES", "").strip() or "1"
@@ -34,7 +34,7 @@ class CpuDriver:
             raise ArgumentError(f"memory_bytes takes a positive integer, got {memory_bytes!r}")
         self._system = System(int(count), memory_bytes)
 
-    def host_address(self, address: int) -> tuple[int, object]:
+    def _host_address(self, address: int) -> tuple[int, object]:
         """Where the host has the byte at a device address, and what keeps that there. DLPack uses it."""
         with self._system.lock:
             region = self._system.space.find(address, 0)
@@ -43,6 +43,7 @@ class CpuDriver:
             return region.store.bytes.ctypes.data + region.offset + address - region.start, region.store
 
     def resolve(self, symbol: str, version: int, argtypes: Sequence[Any] | None) -> Callable[..., int] | None:
+        """As `raw.Driver` has it."""
         declaration = declarations().get((symbol, version))
         if declaration is None:
             return None

@@ -48,7 +48,9 @@ class Survey:
     def __init__(self, apis: Sequence[raw.Api]) -> None:
         self._apis = [api for api in apis if api.supports("cuPointerGetAttribute")]
         self._items = [item for state in inventory.states_of(apis) for item in inventory.items(state)]
-        self._ledgers: list[Ledger] = [api.driver.ledger for api in apis if hasattr(api.driver, "ledger")]
+        self._ledgers: list[Ledger] = [
+            api.driver._monitor.ledger for api in apis if hasattr(api.driver, "_monitor")
+        ]
 
     def identify(self, address: int, nbytes: int = 1, *, was_float32: bool = False) -> Finding:
         if not address:

@@ -28,6 +28,7 @@ class Function:
 
     @property
     def source_name(self) -> str:
+        """The name as the C++ source has it."""
         return source_name(self.name).short
 
     @property
@@ -53,7 +54,7 @@ class Function:
         return {name: tuple(map(int, re.findall(r"\d{1,10}", numbers))) for name, numbers in found if name}
 
     @cached_property
-    def body(self) -> Block | None:
+    def _body(self) -> Block | None:
         """The syntax tree; see `rawcuda.ptx.syntax`."""
         from rawcuda.ptx.body import read_body
 

@@ -62,7 +62,7 @@ class Variable:
     """A variable of a module or of a function body.
 
     `shape` holds 0 for a length that is left open, and a vector's lanes as its last length.
-    `nbytes` is None where PTX gives no size. `register_count` is the 5 in `%r<5>`.
+    `nbytes` is None where PTX gives no size.
     """
 
     def __init__(self, source: Source, declarator: re.Match[str], qualifiers: Qualifiers) -> None:
@@ -71,7 +71,7 @@ class Variable:
         self.type = qualifiers.type
         self.linkage = qualifiers.linkage
         self.managed = qualifiers.managed
-        self.register_count = int(declarator[3]) if declarator[3] else None
+        self._register_count = int(declarator[3]) if declarator[3] else None  # the 5 in %r<5>
         self.shape = _shape(source, declarator, qualifiers)
         self.alignment = qualifiers.alignment or (_TYPE_BYTES[self.type] or 1) * qualifiers.lanes
         self._source = source
@@ -80,6 +80,7 @@ class Variable:
 
     @property
     def source_name(self) -> str:
+        """The name as the C++ source has it."""
         return source_name(self.name).short
 
     @property
@@ -87,14 +88,17 @@ class Variable:
         return (_TYPE_BYTES[self.type] or 0) * math.prod(self.shape) or None
 
     @property
-    def holds_addresses(self) -> bool:
+    def _holds_addresses(self) -> bool:
         """Whether the initialiser names a variable or function."""
         span = self._initializer_span
         return span is not None and bool(_NAME_START.search(self._source.code, *span))
 
     @cached_property
     def initializer(self) -> tuple[int | float | Name, ...] | None:
-        """The first elements' values, flat. Those that follow are zero."""
+        """The first elements' values, flat.
+
+        Those that follow are zero. An address has a `name` and an `offset`.
+        """
         if self._initializer_span is None or _TYPE_BYTES[self.type] is None:
             return None
         return tuple(self._flatten(self._read_initializer(), self.shape))

@@ -22,12 +22,21 @@ class Flat(NamedTuple):
     offsets: Buffer
 
     def download(self) -> list[Array]:
+        """The rows, as views of one array."""
         values = self.values.download()
         return [values[start:end] for start, end in itertools.pairwise(self.offsets.download().tolist())]
 
     def close(self) -> None:
+        """Close both buffers."""
         self.values.close()
         self.offsets.close()
+
+    def __enter__(self) -> Flat:
+        return self
+
+    def __exit__(self, error_type: type[BaseException] | None, *_details: object) -> None:
+        self.values.__exit__(error_type)
+        self.offsets.__exit__(error_type)
 
 
 def upload_flat(ctx: BaseContext, rows: Iterable[Any]) -> Flat:

@@ -1,3 +1,5 @@
+from pathlib import Path
+
 import rawcuda
 from rawcuda.cli import demo, main
 from tests.support import python
@@ -26,3 +28,8 @@ def test_an_error_is_one_line(capsys, monkeypatch):
     monkeypatch.setenv("RAWCUDA_DRIVER", "nonsense")
     assert main(["demo"]) == 1
     assert capsys.readouterr().err.startswith("rawcuda: driver is 'nonsense'")
+
+
+def test_path_finds_the_sample_kernels():
+    folder = Path(python("-m", "rawcuda", "path", "kernels").stdout.strip())
+    assert "step" in rawcuda.ptx.parse((folder / "population.ptx").read_text()).kernels

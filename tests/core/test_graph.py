@@ -156,6 +156,20 @@ MISTAKES = {
 }
 
 
+def test_events_and_pools_are_refused_too(ctx):
+    event, pool = ctx.stream.record(), ctx.create_pool()
+    pool.alloc(1, np.int8).close()  # so that the next needs no driver call
+    with ctx.capture():
+        for mistake in (
+            event.is_done,
+            event.synchronize,
+            lambda: event.milliseconds_since(event),
+            lambda: pool.alloc(1, np.int8),
+        ):
+            with refused(rawcuda.CudaError, "a capture only records work"):
+                mistake()
+
+
 @pytest.mark.parametrize("what", MISTAKES)
 def test_what_cannot_be_recorded_is_refused_and_spoils_nothing(ctx, scale, x, what):
     with ctx.capture() as graph:

@@ -2,6 +2,7 @@
 
 import ctypes
 import threading
+from functools import partial
 
 import numpy as np
 import pytest
@@ -25,6 +26,12 @@ def test_a_launch_sized_from_its_elements(ctx, kernels, count, block):
     kernels["iota"].launch(first, count, elements=count, block=block)
     kernels["iota"].prepare(elements=np.int64(count), block=block)(second, count)
     assert first.download().tolist() == second.download().tolist() == list(range(count))
+
+
+def test_a_launch_over_no_elements_still_checks_its_arguments(kernels):
+    for launch in (kernels["iota"].prepare(elements=0), partial(kernels["iota"].launch, elements=0)):
+        with refused(rawcuda.ArgumentError, "takes 2 arguments, got 1"):
+            launch(0)
 
 
 def test_occupancy(ctx, kernels):

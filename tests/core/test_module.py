@@ -9,7 +9,7 @@ import pytest
 import rawcuda
 from rawcuda.core.image import identify, read_source
 from tests.ptx.test_parser import BANNER
-from tests.support import HEADER, KERNELS, load, needs_program, once, only_gpu, refused
+from tests.support import HEADER, KERNELS, load, needs_program, once, only_gpu, only_linux, refused
 
 TEXT = (KERNELS / "symbols.ptx").read_text()
 
@@ -239,3 +239,15 @@ def test_a_file_past_the_limit_is_refused_unread(ctx, tmp_path):
         ctx.load(tmp_path / "huge.ptx")
     with refused(rawcuda.ImageError, "is a device or a socket"):
         ctx.load(os.devnull)
+
+
+@only_linux
+def test_the_size_limit_holds_for_bytes_and_pipes_too(ctx, monkeypatch):
+    monkeypatch.setattr("rawcuda.ptx.source.MOST_IMAGE_BYTES", 100)
+    monkeypatch.setattr("rawcuda.core.image.MOST_IMAGE_BYTES", 100)
+    image, (reading, writing) = b"\x7fELF" + bytes(200), os.pipe()
+    with os.fdopen(reading, "rb"), os.fdopen(writing, "wb", buffering=0) as endless:
+        endless.write(image)
+        for source in (image, f"/dev/fd/{reading}"):
+            with refused(rawcuda.ImageError, "has more than 100 bytes, the limit for a module"):
+                ctx.load(source)

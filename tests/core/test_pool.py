@@ -28,6 +28,10 @@ def test_memory_is_reused_in_stream_order_without_waiting(ctx, pool, latch):
     assert (out.download(), second.download(), repr(second)) == (1, 2, f"<Buffer int32[1] at {address:#x}>")
 
 
+def test_upload_takes_a_dtype_for_python_numbers(pool):
+    assert pool.upload([1, 2], np.int16).download().tobytes() == np.int16([1, 2]).tobytes()
+
+
 def test_an_old_buffer_never_reaches_the_new_one(ctx, pool):
     old = pool.upload(np.int32([1, 2]))
     view, found = old[1:], ctx.lookup(old.address)

@@ -120,9 +120,9 @@ def test_a_pointer_of_a_destroyed_context(debugger, debugged, kernels):
 def test_shared_local_and_heap_memory_give_no_false_report(debugger, debugged, kernels):
     out = debugged.alloc(32, np.int32)
     once(kernels["everywhere"], out, False, block=32)
-    assert (out.download().tolist(), rawcuda.debug.unchecked_accesses(debugger)) == ([11, 12] * 16, 0)
+    assert (out.download().tolist(), rawcuda.debug.unchecked_accesses(driver=debugger)) == ([11, 12] * 16, 0)
     once(kernels["everywhere"], out, True, block=32)
-    assert (out.download().tolist(), rawcuda.debug.unchecked_accesses(debugger)) == (
+    assert (out.download().tolist(), rawcuda.debug.unchecked_accesses(driver=debugger)) == (
         [1011, 1012] * 16,
         3 * 32,
     )
@@ -134,9 +134,9 @@ def test_another_librarys_memory_is_checked_if_it_is_passed_or_declared(ctx, deb
     table = debugged.upload([foreign.address], np.uint64)
 
     def unchecked(*arguments):
-        before = rawcuda.debug.unchecked_accesses(debugger)
+        before = rawcuda.debug.unchecked_accesses(driver=debugger)
         once(*arguments)
-        return rawcuda.debug.unchecked_accesses(debugger) - before
+        return rawcuda.debug.unchecked_accesses(driver=debugger) - before
 
     assert unchecked(kernels["store"], foreign.address, 0) == 0
     assert unchecked(kernels["through"], table, 0, 1) == 1
@@ -310,4 +310,4 @@ def test_nvidias_assembler_takes_what_is_rewritten(path, tmp_path):
 
 
 def test_a_debugger_of_a_debugger_is_one(debugger):
-    assert Debugger(debugger).cu is debugger.cu
+    assert Debugger(debugger)._monitor.cu is debugger._monitor.cu

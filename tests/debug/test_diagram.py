@@ -86,8 +86,8 @@ def test_large_structures_are_abridged_and_little_is_read(spy):
     with rawcuda.Context(driver=spy) as ctx:
         chain, rows = ctx.upload_tree(head), ctx.upload_tree([np.int32([row]) for row in range(5000)])
         spy.calls.clear()
-        assert "next -> Node, not drawn" in sides(diagram(chain, most_boxes=3))[1]
-        assert sides(diagram(rows, most_rows=4))[1][1:5] == [
+        assert "next -> Node, not drawn" in sides(diagram(chain, max_boxes=3))[1]
+        assert sides(diagram(rows, max_rows=4))[1][1:5] == [
             "[0] -> #2",
             "[1] -> #3",
             "... 4,997 more",
@@ -131,7 +131,7 @@ def test_without_graphviz_a_notebook_shows_the_text(ctx, monkeypatch):
 
 @pytest.mark.parametrize(
     ("things", "options", "message"),
-    [((), {}, "takes what to draw"), (("x",), {}, "got a str"), ((8,), {"most_rows": 1}, "take 2 or more")],
+    [((), {}, "takes what to draw"), (("x",), {}, "got a str"), ((8,), {"max_rows": 1}, "take 2 or more")],
 )
 def test_bad_input(things, options, message):
     with refused(rawcuda.ArgumentError, message):

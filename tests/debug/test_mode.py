@@ -101,16 +101,16 @@ def test_the_trace(checked, caplog):
 
 
 def test_leaks_can_be_asked_for(debugger, debugged):
-    assert rawcuda.debug.leaks(debugger) == []
+    assert rawcuda.debug.leaks(driver=debugger) == []
     address, module = debugged.alloc(4, np.int32).detach(), load(debugged, "timing")
     debugged.alloc(8, np.int32)
-    assert [leak[:3] for leak in rawcuda.debug.leaks(debugger)] == [
+    assert [leak[:3] for leak in rawcuda.debug.leaks(driver=debugger)] == [
         ("allocation", address, 16),
         ("module", module.handle, 0),
     ]
     debugged.lookup(address).close()
     module.close()
-    assert rawcuda.debug.leaks(debugger) == []
+    assert rawcuda.debug.leaks(driver=debugger) == []
 
 
 LEAKY = """\

@@ -23,7 +23,7 @@ def sample():
 
 def read_everything(module):
     for function in [*module.kernels.values(), *module.functions.values()]:
-        assert function.has_body == (function.body is not None)
+        assert function.has_body == (function._body is not None)
         yield function.parameters, function.results, function.directives
     for variable in module.globals.values():
         yield variable.nbytes, variable.initializer
@@ -74,7 +74,7 @@ def test_globals(sample, name, space, kind, shape, nbytes, initializer):
 def test_what_else_a_declaration_says(sample):
     variables = sample.globals
     assert [name for name in variables if variables[name].managed] == ["managed"]
-    assert [name for name in variables if variables[name].holds_addresses] == ["pointers", "packed"]
+    assert [name for name in variables if variables[name]._holds_addresses] == ["pointers", "packed"]
     linkages = [variables[name].linkage for name in ("dynamic", "tentative", "one", "grid", "half")]
     assert linkages == ["extern", "common", "weak", "visible", None]
     assert [variables[name].alignment for name in ("dynamic", "grid", "pair")] == [16, 4, 4]
@@ -113,8 +113,8 @@ def test_a_bodiless_kernel(ending):
 
 
 def test_a_body(sample):
-    statements = sample.kernels["everything"].body.statements
-    declared = [(v.name, v.space, v.register_count) for v in statements if isinstance(v, ptx.Variable)]
+    statements = sample.kernels["everything"]._body.statements
+    declared = [(v.name, v.space, v._register_count) for v in statements if isinstance(v, ptx.Variable)]
     assert declared == [
         ("%p", "reg", 3),
         ("%r", "reg", 4),
@@ -162,7 +162,7 @@ def test_bodies_are_read_only_when_asked():
     kernel = ptx.parse(f"{HEADER}.entry k(.param .u32 n) {{\n ? }}").kernels["k"]
     assert kernel.parameters[0].nbytes == 4
     with refused(rawcuda.ImageError, "line 5: expected an instruction"):
-        _ = kernel.body
+        _ = kernel._body
 
 
 BANNER = "\nFatbin ptx code:\n================\narch = sm_52\ncode version = [8,0]\nhost = linux\n\n"
@@ -183,7 +183,7 @@ SAVED = {
 def test_a_file_reads_the_same_however_it_was_saved(sample, form):
     module = ptx.parse(SAVED[form])
     assert list(read_everything(module)) == list(read_everything(sample))
-    last = module.kernels["everything"].body.statements[-1]
+    last = module.kernels["everything"]._body.statements[-1]
     assert last.line == 66 + (BANNER.count("\n") if form == "cuobjdump" else 0)
 
 

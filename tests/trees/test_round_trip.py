@@ -136,7 +136,9 @@ def test_flat_form(ctx, rows):
     flat = ctx.upload_flat(np.array(row, np.int16) for row in rows)
     assert flat.offsets.download().tolist() == np.cumsum([0, *map(len, rows)]).tolist()
     assert [row.tolist() for row in flat.download()] == rows
-    flat.close()
+    with flat:
+        assert not flat.values.closed
+    assert (flat.values.closed, flat.offsets.closed) == (True, True)
 
 
 def test_a_tree_is_one_allocation_and_one_copy(spy):

@@ -8,7 +8,7 @@ from importlib import metadata
 from pathlib import Path
 
 import rawcuda
-from tools.benchmark import cpu, debug, keeper, launch, octave, pools, startup, transfers, trees
+from tools.benchmark import cpu, debug, keeper, launch, octave, pools, scaling, startup, transfers, trees
 
 BENCHMARKS = {
     "launch": launch.run,
@@ -28,6 +28,7 @@ BENCHMARKS = {
     "debug": debug.run,
     "octave": octave.run,
     "cpu": cpu.run,
+    "scaling": scaling.run,
 }
 
 

@@ -38,16 +38,17 @@ def run_import() -> Result:
     )
 
 
-def run_parse() -> Result:
-    def ten_megabytes(name: str) -> str:
-        head, mark, kernels = ptx_path(name).read_text().partition(".visible .entry")
-        copies = range(-(-10_000_000 // len(kernels)))
-        return head + "".join((mark + kernels).replace("_Z", f"copy{index}_") for index in copies)
+def repeated_kernels(name: str, nbytes: int) -> str:
+    head, mark, kernels = ptx_path(name).read_text().partition(".visible .entry")
+    copies = range(-(-nbytes // len(kernels)))
+    return head + "".join((mark + kernels).replace("_Z", f"copy{index}_") for index in copies)
 
+
+def run_parse() -> Result:
     def describe(text: str) -> object:
         return [kernel.parameters for kernel in ptx.parse(text).kernels.values()]
 
-    larger, tiny = ten_megabytes("matrix"), ten_megabytes("vector")
+    larger, tiny = (repeated_kernels(name, 10_000_000) for name in ("matrix", "vector"))
     seconds = interleaved(
         {"3 kB kernels": lambda: describe(larger), "0.8 kB kernels": lambda: describe(tiny)}, 5
     )

@@ -35,7 +35,7 @@ class Lowering:
 
     def run(self) -> None:
         routine, declaration = self._routine, self._routine.declaration
-        assert declaration.body
+        assert declaration._body
         scope = Scope(self._program.scope)
         if declaration.is_kernel:
             for p in declaration.parameters:
@@ -46,7 +46,7 @@ class Lowering:
         outside = [value for value in scope.names.values() if isinstance(value, Register)]
 
         # All declarations come first, since a branch may go forward.
-        statements = [*self._declare(declaration.body, Scope(scope)), (scope, _RETURN)]
+        statements = [*self._declare(declaration._body, Scope(scope)), (scope, _RETURN)]
         # `.local` variables go last in the frame, so that running over their end is noticed.
         for inner, variable in self._locals:
             inner.names[variable.name] = self._allot("local", variable)
@@ -84,7 +84,7 @@ class Lowering:
     def _declare_variable(self, variable: Variable, scope: Scope) -> None:
         if variable.space == "reg":
             scope.declare_register(
-                variable.name, variable.type, math.prod(variable.shape), variable.register_count
+                variable.name, variable.type, math.prod(variable.shape), variable._register_count
             )
         elif variable.space == "local":
             self._locals.append((scope, variable))

@@ -42,15 +42,13 @@ class Diagram:
         return self.svg() if shutil.which("dot") else None
 
 
-def diagram(*things: object, most_boxes: int = 24, most_rows: int = 8, **named: object) -> Diagram:
+def diagram(*things: object, max_boxes: int = 24, max_rows: int = 8, **named: object) -> Diagram:
     """Draw buffers, trees, globals, modules, addresses or all of a context, as the device has them now.
 
     Each is shown under its keyword, or else under the name of the caller's variable.
     """
-    if not all(isinstance(limit, int) and limit > 1 for limit in (most_boxes, most_rows)):
-        raise ArgumentError(
-            f"most_boxes and most_rows each take 2 or more, got {most_boxes!r} and {most_rows!r}"
-        )
+    if not all(isinstance(limit, int) and limit > 1 for limit in (max_boxes, max_rows)):
+        raise ArgumentError(f"max_boxes and max_rows each take 2 or more, got {max_boxes!r} and {max_rows!r}")
     if not things and not named:
         raise ArgumentError("diagram takes what to draw, such as a tree, a module or a context")
     caller = sys._getframe(1)
@@ -60,4 +58,4 @@ def diagram(*things: object, most_boxes: int = 24, most_rows: int = 8, **named: 
         if name[:1].isalpha()
     }
     handles = [*((names.get(id(thing), ""), thing) for thing in things), *named.items()]
-    return Diagram(Walk(most_boxes, most_rows).from_handles(handles))
+    return Diagram(Walk(max_boxes, max_rows).from_handles(handles))

@@ -44,8 +44,8 @@ _PROBLEMS = {
 
 
 class Walk:
-    def __init__(self, most_boxes: int, most_rows: int) -> None:
-        self._most_boxes, self._most_rows = most_boxes, most_rows
+    def __init__(self, max_boxes: int, max_rows: int) -> None:
+        self._max_boxes, self._max_rows = max_boxes, max_rows
         self._boxes: dict[Hashable, Box] = {}
         self._unread: deque[tuple[Box, Callable[[], Iterable[Row]]]] = deque()
         self._surveys: dict[ContextState | None, Survey] = {}
@@ -162,7 +162,7 @@ class Walk:
         self, name: str, address: int, key: Hashable, box: Box, read: Callable[[], Iterable[Row]]
     ) -> Row:
         if key not in self._boxes:
-            if len(self._boxes) >= self._most_boxes:
+            if len(self._boxes) >= self._max_boxes:
                 return Row(name, note=f"{box.title}, not drawn")
             self._boxes[key] = box
             self._unread.append((box, read))
@@ -190,9 +190,7 @@ class Walk:
         if not layout.nbytes or layout.dtype.names:
             return []
         corner = (
-            region.select((*[0] * (len(layout.shape) - 1), slice(self._most_rows)))
-            if layout.shape
-            else region
+            region.select((*[0] * (len(layout.shape) - 1), slice(self._max_rows))) if layout.shape else region
         )
         first = _read(memory, *corner).ravel()
         if layout.dtype == np.uint64 and len(layout.shape) == 1 and any(map(_is_address, first.tolist())):
@@ -241,7 +239,7 @@ class Walk:
 
     def _abridged(self, items: Any, row: Callable[[Any], Row]) -> Iterator[Row]:
         """The first few and the last."""
-        shown = len(items) if len(items) <= self._most_rows else self._most_rows - 2
+        shown = len(items) if len(items) <= self._max_rows else self._max_rows - 2
         yield from map(row, items[:shown])
         if shown < len(items):
             yield Row("", f"... {len(items) - shown - 1:,} more")

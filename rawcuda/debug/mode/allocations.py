@@ -19,7 +19,7 @@ from rawcuda.errors import CudaError, OutOfMemoryError
 from rawcuda.spans import Span
 
 if TYPE_CHECKING:
-    from rawcuda.debug.mode.debugger import Debugger
+    from rawcuda.debug.mode.monitor import Monitor
 
 _LEAST_GAP, _MOST_GAP = 4 << 10, 1 << 20
 _LARGEST_PADDED = 1 << 60
@@ -27,46 +27,44 @@ _LABELS = {"device": "an allocation", "managed": "a managed allocation", "pinned
 
 
 @intercepts("cuMemAlloc")
-def _alloc(debugger: Debugger, real: Real, address: Any, nbytes: int) -> int:
-    if debugger.options.guard_pages and address and 0 < nbytes < _LARGEST_PADDED:
-        return _hand_out(debugger, address, partial(_guarded, debugger, nbytes))
-    return _padded(debugger, real, "device", address, nbytes)
+def _alloc(monitor: Monitor, real: Real, address: Any, nbytes: int) -> int:
+    if monitor.options.guard_pages and address and 0 < nbytes < _LARGEST_PADDED:
+        return _hand_out(monitor, address, partial(_guarded, monitor, nbytes))
+    return _padded(monitor, real, "device", address, nbytes)
 
 
 @intercepts("cuMemAllocPitch")
 def _alloc_pitch(
-    debugger: Debugger, real: Real, address: Any, pitch: Any, width: int, height: int, element: int
+    monitor: Monitor, real: Real, address: Any, pitch: Any, width: int, height: int, element: int
 ) -> int:
     if status := real(address, pitch, width, min(height, 1), element):  # one row, to learn the pitch
         return status
-    debugger.cu.cuMemFree(address[0])
-    return _alloc(
-        debugger, debugger.cu.unchecked.cuMemAlloc, address, min(pitch[0] * height, _LARGEST_PADDED)
-    )
+    monitor.cu.cuMemFree(address[0])
+    return _alloc(monitor, monitor.cu.unchecked.cuMemAlloc, address, min(pitch[0] * height, _LARGEST_PADDED))
 
 
 @intercepts("cuMemAllocManaged")
-def _alloc_managed(debugger: Debugger, real: Real, *arguments: Any) -> int:
-    return _padded(debugger, real, "managed", *arguments)
+def _alloc_managed(monitor: Monitor, real: Real, *arguments: Any) -> int:
+    return _padded(monitor, real, "managed", *arguments)
 
 
 @intercepts("cuMemHostAlloc", "cuMemAllocHost")
-def _alloc_pinned(debugger: Debugger, real: Real, *arguments: Any) -> int:
-    return _padded(debugger, real, "pinned", *arguments)
+def _alloc_pinned(monitor: Monitor, real: Real, *arguments: Any) -> int:
+    return _padded(monitor, real, "pinned", *arguments)
 
 
 @intercepts("cuMemAllocAsync", "cuMemAllocFromPoolAsync")
-def _alloc_from_pool(debugger: Debugger, real: Real, *arguments: Any) -> int:
-    if is_capturing(debugger.cu, arguments[-1]):  # the graph will own it
+def _alloc_from_pool(monitor: Monitor, real: Real, *arguments: Any) -> int:
+    if is_capturing(monitor.cu, arguments[-1]):  # the graph will own it
         return real(*arguments)
-    return _padded(debugger, real, "device", *arguments, has_context=False)
+    return _padded(monitor, real, "device", *arguments, has_context=False)
 
 
 @intercepts("cuMemFree", "cuMemFreeHost", "cuMemFreeAsync")
-def _free(debugger: Debugger, real: Real, address: int, *stream: int) -> int:
-    cu, ledger = debugger.cu, debugger.ledger
+def _free(monitor: Monitor, real: Real, address: int, *stream: int) -> int:
+    cu, ledger = monitor.cu, monitor.ledger
     with ledger.lock:
-        contexts.sweep(debugger)
+        contexts.sweep(monitor)
         block = ledger.blocks.find(address)
     if block is None or not (block.release or block.freed):
         return real(address, *stream)
@@ -88,8 +86,8 @@ def _free(debugger: Debugger, real: Real, address: int, *stream: int) -> int:
 
 
 @intercepts("cuMemGetAddressRange")
-def _address_range(debugger: Debugger, real: Real, base: Any, nbytes: Any, address: int) -> int:
-    status, block = real(base, nbytes, address), debugger.ledger.blocks.find(address)
+def _address_range(monitor: Monitor, real: Real, base: Any, nbytes: Any, address: int) -> int:
+    status, block = real(base, nbytes, address), monitor.ledger.blocks.find(address)
     if status or block is None or not block.hides_bounds:
         return status
     if block.freed or not block.usable.holds(address):
@@ -101,87 +99,87 @@ def _address_range(debugger: Debugger, real: Real, base: Any, nbytes: Any, addre
 
 
 @intercepts("cuIpcGetMemHandle")
-def _share(debugger: Debugger, real: Real, handle: Any, address: int) -> int:
+def _share(monitor: Monitor, real: Real, handle: Any, address: int) -> int:
     """The handle would open at the gap before the allocation, so only that gap's own address gets one."""
-    block = debugger.ledger.blocks.find(address)
+    block = monitor.ledger.blocks.find(address)
     if block and block.release and (block.freed or address != block.start):
         return raw.CUDA_ERROR_INVALID_VALUE if block.freed else raw.CUDA_ERROR_NOT_SUPPORTED
     return real(handle, address)
 
 
 @intercepts("cuMemHostRegister")
-def _register(debugger: Debugger, real: Real, address: int, nbytes: int, flags: int) -> int:
+def _register(monitor: Monitor, real: Real, address: int, nbytes: int, flags: int) -> int:
     if not (status := real(address, nbytes, flags)):
-        with debugger.ledger.lock:
+        with monitor.ledger.lock:
             _record(
-                debugger,
+                monitor,
                 Span(address, nbytes, "registered host memory"),
                 "pinned",
-                contexts.record_of(debugger),
+                contexts.record_of(monitor),
             )
     return status
 
 
 @intercepts("cuMemMap")
-def _map(debugger: Debugger, real: Real, address: int, nbytes: int, *rest: int) -> int:
+def _map(monitor: Monitor, real: Real, address: int, nbytes: int, *rest: int) -> int:
     if not (status := real(address, nbytes, *rest)):
-        with debugger.ledger.lock:
-            _record(debugger, Span(address, nbytes, "a mapping"), "device", None)
+        with monitor.ledger.lock:
+            _record(monitor, Span(address, nbytes, "a mapping"), "device", None)
     return status
 
 
 @intercepts("cuMemUnmap", "cuMemHostUnregister")
-def _unmap(debugger: Debugger, real: Real, address: int, *nbytes: int) -> int:
-    with debugger.ledger.lock:
+def _unmap(monitor: Monitor, real: Real, address: int, *nbytes: int) -> int:
+    with monitor.ledger.lock:
         if not (status := real(address, *nbytes)):
-            for block in debugger.ledger.blocks.overlapping(address, max(nbytes, default=1)):
-                debugger.ledger.forget(block, freed_here("unmapped" if nbytes else "unregistered"))
+            for block in monitor.ledger.blocks.overlapping(address, max(nbytes, default=1)):
+                monitor.ledger.forget(block, freed_here("unmapped" if nbytes else "unregistered"))
     return status
 
 
 @intercepts("cuMemSetAccess")
-def _set_access(debugger: Debugger, real: Real, address: int, nbytes: int, grants: Any, count: int) -> int:
-    with debugger.ledger.lock:
+def _set_access(monitor: Monitor, real: Real, address: int, nbytes: int, grants: Any, count: int) -> int:
+    with monitor.ledger.lock:
         if not (status := real(address, nbytes, grants, count)):
-            for block in debugger.ledger.blocks.overlapping(address, nbytes):
+            for block in monitor.ledger.blocks.overlapping(address, nbytes):
                 block.is_writable = any(
                     g.flags == raw.CU_MEM_ACCESS_FLAGS_PROT_READWRITE for g in grants[:count]
                 )
-            debugger.ledger.version += 1
+            monitor.ledger.version += 1
     return status
 
 
 @intercepts("cuMemAddressReserve")
-def _reserve(debugger: Debugger, real: Real, address: Any, nbytes: int, *rest: int) -> int:
+def _reserve(monitor: Monitor, real: Real, address: Any, nbytes: int, *rest: int) -> int:
     if not (status := real(address, nbytes, *rest)):
-        debugger.ledger.reservations[address[0]] = nbytes
+        monitor.ledger.reservations[address[0]] = nbytes
     return status
 
 
 @intercepts("cuMemAddressFree")
-def _unreserve(debugger: Debugger, real: Real, address: int, nbytes: int) -> int:
-    with debugger.ledger.lock:
+def _unreserve(monitor: Monitor, real: Real, address: int, nbytes: int) -> int:
+    with monitor.ledger.lock:
         if not (status := real(address, nbytes)):
-            debugger.ledger.reservations.pop(address, None)
+            monitor.ledger.reservations.pop(address, None)
     return status
 
 
-def _record(debugger: Debugger, usable: Span, kind: str, context: ContextRecord | None) -> None:
-    debugger.ledger.add(Block(usable.start, usable.nbytes, "", usable, kind, context, here()))
+def _record(monitor: Monitor, usable: Span, kind: str, context: ContextRecord | None) -> None:
+    monitor.ledger.add(Block(usable.start, usable.nbytes, "", usable, kind, context, here()))
 
 
 def _padded(
-    debugger: Debugger, real: Real, kind: str, address: Any, nbytes: int, *rest: int, has_context: bool = True
+    monitor: Monitor, real: Real, kind: str, address: Any, nbytes: int, *rest: int, has_context: bool = True
 ) -> int:
     if not address or not 0 < nbytes < _LARGEST_PADDED:
         return real(address, nbytes, *rest)
-    cu = debugger.cu
+    cu = monitor.cu
     gap = min(max(nbytes, _LEAST_GAP), _MOST_GAP) // _LEAST_GAP * _LEAST_GAP
 
     def allocate() -> Block:
         if status := real(address, nbytes + 2 * gap, *rest):
             raise (OutOfMemoryError if status == raw.CUDA_ERROR_OUT_OF_MEMORY else CudaError)("", status, "")
-        start, context = address[0], contexts.record_of(debugger) if has_context else None
+        start, context = address[0], contexts.record_of(monitor) if has_context else None
         free = partial(cu.unchecked.cuMemFreeHost if kind == "pinned" else cu.unchecked.cuMemFree, start)
         return Block(
             start,
@@ -194,15 +192,15 @@ def _padded(
             release=free,
         )
 
-    return _hand_out(debugger, address, allocate)
+    return _hand_out(monitor, address, allocate)
 
 
-def _guarded(debugger: Debugger, nbytes: int) -> Block:
-    cu, context = debugger.cu, contexts.record_of(debugger)
+def _guarded(monitor: Monitor, nbytes: int) -> Block:
+    cu, context = monitor.cu, contexts.record_of(monitor)
     cu.cuCtxGetDevice(ordinal := raw.CUdevice())
     device = Device(ordinal.value, driver=cu.driver)
     granule = virtual.granularity(device)
-    rounded = nbytes + -nbytes % debugger.options.guard_alignment
+    rounded = nbytes + -nbytes % monitor.options.guard_alignment
     mapped_bytes = rounded + -rounded % granule
     with virtual.released(device, virtual.create(device, mapped_bytes)) as handle:
         mapping = virtual.Mapping(device, handle, mapped_bytes, mapped_bytes + granule)
@@ -220,10 +218,10 @@ def _guarded(debugger: Debugger, nbytes: int) -> Block:
     )
 
 
-def _hand_out(debugger: Debugger, address: Any, allocate: Callable[[], Block]) -> int:
-    ledger = debugger.ledger
+def _hand_out(monitor: Monitor, address: Any, allocate: Callable[[], Block]) -> int:
+    ledger = monitor.ledger
     with ledger.lock:
-        contexts.sweep(debugger)
+        contexts.sweep(monitor)
         budget = ledger.quarantine_bytes
         while True:
             try:

@@ -13,57 +13,57 @@ from rawcuda.debug.mode.places import here
 from rawcuda.debug.mode.table import Real, intercepts
 
 if TYPE_CHECKING:
-    from rawcuda.debug.mode.debugger import Debugger
+    from rawcuda.debug.mode.monitor import Monitor
 
 _GONE = (raw.CUDA_ERROR_CONTEXT_IS_DESTROYED, raw.CUDA_ERROR_INVALID_CONTEXT)
 
 
 @intercepts("cuCtxCreate", "cuCtxCreate_v3020", "cuCtxCreate_v11040", "cuDevicePrimaryCtxRetain")
-def _create(debugger: Debugger, real: Real, handle: Any, *rest: Any) -> int:
-    with debugger.ledger.lock:
-        sweep(debugger)
+def _create(monitor: Monitor, real: Real, handle: Any, *rest: Any) -> int:
+    with monitor.ledger.lock:
+        sweep(monitor)
         if not (status := real(handle, *rest)):
-            record_of(debugger, handle[0].value).holds.append(here())
+            record_of(monitor, handle[0].value).holds.append(here())
     return status
 
 
 @intercepts("cuCtxDestroy")
-def _destroy(debugger: Debugger, real: Real, handle: int) -> int:
-    with debugger.ledger.lock:
+def _destroy(monitor: Monitor, real: Real, handle: int) -> int:
+    with monitor.ledger.lock:
         if not (status := real(handle)):
-            for record in [record for record in debugger.ledger.contexts.values() if record.handle == handle]:
-                debugger.ledger.lose(record, f"destroyed with its context at {here()}")
+            for record in [record for record in monitor.ledger.contexts.values() if record.handle == handle]:
+                monitor.ledger.lose(record, f"destroyed with its context at {here()}")
     return status
 
 
 @intercepts("cuDevicePrimaryCtxRelease", "cuDevicePrimaryCtxReset")
-def _release(debugger: Debugger, real: Real, device: int) -> int:
-    with debugger.ledger.lock:
-        sweep(debugger)
-        handle = _primary_handle(debugger.cu, device)
+def _release(monitor: Monitor, real: Real, device: int) -> int:
+    with monitor.ledger.lock:
+        sweep(monitor)
+        handle = _primary_handle(monitor.cu, device)
         if not (status := real(device)):
-            for record in debugger.ledger.contexts.values():
+            for record in monitor.ledger.contexts.values():
                 if record.handle == handle and record.holds:
                     record.holds.pop()
-            sweep(debugger, f"destroyed with its context at {here()}")
+            sweep(monitor, f"destroyed with its context at {here()}")
     return status
 
 
-def record_of(debugger: Debugger, handle: int | None = None) -> ContextRecord:
+def record_of(monitor: Monitor, handle: int | None = None) -> ContextRecord:
     """Of a context; by default, of the current one."""
     if handle is None:
-        debugger.cu.cuCtxGetCurrent(current := raw.CUcontext())
+        monitor.cu.cuCtxGetCurrent(current := raw.CUcontext())
         handle = current.value or 0
-    debugger.cu.cuCtxGetId(handle, number := c_ulonglong())
-    return debugger.ledger.contexts.setdefault(number.value, ContextRecord(handle, number.value))
+    monitor.cu.cuCtxGetId(handle, number := c_ulonglong())
+    return monitor.ledger.contexts.setdefault(number.value, ContextRecord(handle, number.value))
 
 
-def sweep(debugger: Debugger, how: str = "destroyed with its context by other code") -> None:
+def sweep(monitor: Monitor, how: str = "destroyed with its context by other code") -> None:
     """Notice the contexts that have gone."""
-    for record in list(debugger.ledger.contexts.values()):
-        status = debugger.cu.unchecked.cuCtxGetId(record.handle, number := c_ulonglong())
+    for record in list(monitor.ledger.contexts.values()):
+        status = monitor.cu.unchecked.cuCtxGetId(record.handle, number := c_ulonglong())
         if status in _GONE or (not status and number.value != record.id):
-            debugger.ledger.lose(record, how)
+            monitor.ledger.lose(record, how)
 
 
 @contextmanager

@@ -21,68 +21,68 @@ from rawcuda.ptx.names import source_name
 from rawcuda.raw.failures import STICKY
 
 if TYPE_CHECKING:
-    from rawcuda.debug.mode.debugger import Debugger
+    from rawcuda.debug.mode.monitor import Monitor
 
 
 @intercepts("cuLaunchKernelEx")
-def _launch_ex(debugger: Debugger, real: Real, config: Any, function: int, table: Any, extra: Any) -> int:
+def _launch_ex(monitor: Monitor, real: Real, config: Any, function: int, table: Any, extra: Any) -> int:
     go = partial(real, config, function, table, extra)
-    return _launch(debugger, go, function, config[0].hStream.value or 0, table, extra) if config else go()
+    return _launch(monitor, go, function, config[0].hStream.value or 0, table, extra) if config else go()
 
 
 @intercepts("cuLaunchKernel", "cuLaunchCooperativeKernel")
-def _launch_plain(debugger: Debugger, real: Real, function: int, *rest: Any) -> int:
-    return _launch(debugger, partial(real, function, *rest), function, *rest[7:])
+def _launch_plain(monitor: Monitor, real: Real, function: int, *rest: Any) -> int:
+    return _launch(monitor, partial(real, function, *rest), function, *rest[7:])
 
 
 @intercepts("cuGraphLaunch")
-def _launch_graph(debugger: Debugger, real: Real, graph: int, stream: int) -> int:
+def _launch_graph(monitor: Monitor, real: Real, graph: int, stream: int) -> int:
     go = partial(real, graph, stream)
-    if is_capturing(debugger.cu, stream):
+    if is_capturing(monitor.cu, stream):
         return go()
-    debugger.cu.cuStreamGetCtx(stream, handle := raw.CUcontext())
-    with debugger.ledger.lock:
-        context = contexts.record_of(debugger, handle.value)
-    return _run(debugger, go, Report(debugger, None, None), context, stream, [])
+    monitor.cu.cuStreamGetCtx(stream, handle := raw.CUcontext())
+    with monitor.ledger.lock:
+        context = contexts.record_of(monitor, handle.value)
+    return _run(monitor, go, Report(monitor, None, None), context, stream, [])
 
 
 def _launch(
-    debugger: Debugger, go: Callable[[], int], function: int, stream: int, table: Any, extra: Any = None
+    monitor: Monitor, go: Callable[[], int], function: int, stream: int, table: Any, extra: Any = None
 ) -> int:
-    ledger = debugger.ledger
+    ledger = monitor.ledger
     with ledger.lock:
-        contexts.sweep(debugger)
+        contexts.sweep(monitor)
         module, symbol = ledger.functions.get(function, (None, "of another library"))
-    report = Report(debugger, source_name(symbol).short, module)
+    report = Report(monitor, source_name(symbol).short, module)
     if module and module.unloaded:
         raise report.of_unloaded()
-    if is_capturing(debugger.cu, stream):
+    if is_capturing(monitor.cu, stream):
         return go()
     if module is None:
-        return _run(debugger, go, report, None, stream, [])
+        return _run(monitor, go, report, None, stream, [])
     if module.rewritten:
         sizes = [p.nbytes for p in module.rewritten.description.kernels.by_symbol[symbol].parameters]
     else:
-        sizes = list(_parameter_sizes(debugger.cu, function))
+        sizes = list(_parameter_sizes(monitor.cu, function))
     words = list(_words(sizes, table, extra))
     if not module.rewritten and (error := report.of_stale_argument(words)):
         raise error
-    return _run(debugger, go, report, module.context, stream, words)
+    return _run(monitor, go, report, module.context, stream, words)
 
 
 def _run(
-    debugger: Debugger,
+    monitor: Monitor,
     go: Callable[[], int],
     report: Report,
     context: ContextRecord | None,
     stream: int,
     words: list[int],
 ) -> int:
-    cu, watch = debugger.cu, context and context.watch
-    with debugger.launching:  # there is one Watch, so one launch at a time
+    cu, watch = monitor.cu, context and context.watch
+    with monitor.launching:  # there is one Watch, so one launch at a time
         if context and watch:
             with contexts.current(cu, context):
-                report.territory = Territory(debugger, context, words)
+                report.territory = Territory(monitor, context, words)
                 report.territory.send_to(watch)
         if status := go():
             return status
@@ -95,7 +95,7 @@ def _run(
         if context and watch and any(witnesses := watch.witnesses()):
             with contexts.current(cu, context):
                 refused, unchecked = watch.counts()
-            debugger.unchecked_count += unchecked
+            monitor.unchecked_count += unchecked
             if witnesses[0]:
                 raise report.of_refusal(witnesses[0], refused, unchecked)
     return raw.CUDA_SUCCESS

@@ -25,6 +25,8 @@ _MOST_LINES = 20
 
 
 class Leak(NamedTuple):
+    """Something that was made and not closed, and where it was made."""
+
     kind: str  # "allocation", "module" or "context"
     handle: int  # for an allocation, its address
     nbytes: int
@@ -34,13 +36,13 @@ class Leak(NamedTuple):
         return summary([self])[0]
 
 
-def find(debugger: Debugger) -> list[Leak]:
+def find_leaks(debugger: Debugger) -> list[Leak]:
     """What is resident, and the shared contexts, are meant to stay."""
     gc.collect()
     collect()
-    ledger, api = debugger.ledger, raw.load(debugger)
+    ledger, api = debugger._monitor.ledger, raw.load(debugger)
     with ledger.lock:
-        contexts.sweep(debugger)
+        contexts.sweep(debugger._monitor)
         blocks = [block for block in ledger.live_blocks() if block.kind != "global"]
         leaks = [Leak("allocation", b.usable.start, b.usable.nbytes, str(b.made)) for b in blocks]
         leaks += (Leak("module", m.handle, 0, str(m.made)) for m in ledger.modules.values() if not m.unloaded)
@@ -70,8 +72,8 @@ def summary(leaks: list[Leak]) -> list[str]:
 
 
 def report_at_exit(debugger: Debugger) -> None:
-    is_healthy = os.getpid() == debugger.process and not raw.load(debugger)._failures.first_fault
-    if is_healthy and (leaks := find(debugger)):
+    is_healthy = os.getpid() == debugger._monitor.process and not raw.load(debugger)._failures.first_fault
+    if is_healthy and (leaks := find_leaks(debugger)):
         print("rawcuda: never closed:", *summary(leaks), sep="\n  ", file=sys.stderr)
 
 

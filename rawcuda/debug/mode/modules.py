@@ -23,7 +23,7 @@ from rawcuda.ptx.source import BINARY_MAGIC, Source
 from rawcuda.spans import Span
 
 if TYPE_CHECKING:
-    from rawcuda.debug.mode.debugger import Debugger
+    from rawcuda.debug.mode.monitor import Monitor
 
 # What a module counts for in the quarantine, at the least.
 _MODULE_BYTES = 2 << 20
@@ -38,9 +38,9 @@ _numbers = itertools.count(1)
 
 
 @intercepts("cuModuleLoad", "cuModuleLoadData", "cuModuleLoadDataEx", "cuModuleLoadFatBinary")
-def _load(debugger: Debugger, real: Real, handle: Any, source: int, *settings: Any) -> int:
+def _load(monitor: Monitor, real: Real, handle: Any, source: int, *settings: Any) -> int:
     """The image is first loaded as it is, so that refusals and logs are about the user's text."""
-    cu = debugger.cu
+    cu = monitor.cu
     count, codes, values = settings or (0, (), ())
     options = {
         codes[i]: values[i] for i in range(count if codes and values else 0) if codes[i] in _CODE_OPTIONS
@@ -50,37 +50,37 @@ def _load(debugger: Debugger, real: Real, handle: Any, source: int, *settings: A
         return status
     image = ctypes.string_at(source)
     image = Path(os.fsdecode(image)).read_bytes() if is_path else image
-    with debugger.ledger.lock:
-        contexts.sweep(debugger)
-        context = contexts.record_of(debugger)
+    with monitor.ledger.lock:
+        contexts.sweep(monitor)
+        context = contexts.record_of(monitor)
     record = ModuleRecord(handle[0].value, context, max(len(image), _MODULE_BYTES), here())
-    if debugger.options.check_kernels and b".version" in image and not image.startswith(BINARY_MAGIC):
+    if monitor.options.check_kernels and b".version" in image and not image.startswith(BINARY_MAGIC):
         try:
-            _replace_with_checked(debugger, record, image, options)
+            _replace_with_checked(monitor, record, image, options)
         except (ImageError, CudaError) as error:
             warnings.warn(
                 f"the module loaded at {record.made} runs unchecked: {error}", UncheckedWarning, stacklevel=1
             )
-    with debugger.ledger.lock:
-        debugger.ledger.modules[record.handle] = record
+    with monitor.ledger.lock:
+        monitor.ledger.modules[record.handle] = record
         for symbol in record.rewritten.description.globals.by_symbol if record.rewritten else ():
-            _global(debugger, cu.unchecked.cuModuleGetGlobal, None, None, record.handle, symbol.encode())
+            _global(monitor, cu.unchecked.cuModuleGetGlobal, None, None, record.handle, symbol.encode())
     handle[0] = record.handle
     return status
 
 
 @intercepts("cuModuleUnload")
-def _unload(debugger: Debugger, real: Real, handle: int) -> int:
-    ledger = debugger.ledger
+def _unload(monitor: Monitor, real: Real, handle: int) -> int:
+    ledger = monitor.ledger
     with ledger.lock:
-        contexts.sweep(debugger)
+        contexts.sweep(monitor)
         record = ledger.modules.get(handle)
         if record is None:
             return real(handle)
         if record.unloaded:
             return raw.CUDA_ERROR_INVALID_HANDLE
-        with contexts.current(debugger.cu, record.context):
-            debugger.cu.cuCtxGetLimit(ctypes.c_size_t(), raw.CU_LIMIT_STACK_SIZE)  # fails after a fault
+        with contexts.current(monitor.cu, record.context):
+            monitor.cu.cuCtxGetLimit(ctypes.c_size_t(), raw.CU_LIMIT_STACK_SIZE)  # fails after a fault
 
         def release() -> None:
             if not record.context.is_gone:
@@ -90,7 +90,7 @@ def _unload(debugger: Debugger, real: Real, handle: int) -> int:
                 ledger.functions = {
                     key: kept for key, kept in ledger.functions.items() if kept[0] is not record
                 }
-                with contexts.current(debugger.cu, record.context):
+                with contexts.current(monitor.cu, record.context):
                     real(handle)
 
         record.unloaded = here()
@@ -102,8 +102,8 @@ def _unload(debugger: Debugger, real: Real, handle: int) -> int:
 
 
 @intercepts("cuModuleGetGlobal")
-def _global(debugger: Debugger, real: Real, address: Any, nbytes: Any, handle: int, name: Any) -> int:
-    record = debugger.ledger.modules.get(handle)
+def _global(monitor: Monitor, real: Real, address: Any, nbytes: Any, handle: int, name: Any) -> int:
+    record = monitor.ledger.modules.get(handle)
     if record and record.unloaded:
         return raw.CUDA_ERROR_INVALID_HANDLE
     start, size = raw.CUdeviceptr(), ctypes.c_size_t()
@@ -112,14 +112,14 @@ def _global(debugger: Debugger, real: Real, address: Any, nbytes: Any, handle: i
     symbol, rewritten = os.fsdecode(name.value or b""), record and record.rewritten
     gap = GLOBAL_GAP if rewritten and symbol in rewritten.padded else 0
     usable = Span(start.value, size.value - gap, f"global {source_name(symbol).short!r}")
-    with debugger.ledger.lock:
+    with monitor.ledger.lock:
         if record and usable.nbytes and not any(block.start == usable.start for block in record.globals):
             declared = rewritten.description.globals.by_symbol.get(symbol) if rewritten else None
             is_writable = not declared or declared.space != "const"
             block = Block(
                 usable.start, size.value, "", usable, "global", record.context, record.made, "", is_writable
             )
-            record.globals.append(debugger.ledger.add(block))
+            record.globals.append(monitor.ledger.add(block))
     for output, value in [(address, usable.start), (nbytes, usable.nbytes)]:
         if output:
             output[0] = value
@@ -127,31 +127,31 @@ def _global(debugger: Debugger, real: Real, address: Any, nbytes: Any, handle: i
 
 
 @intercepts("cuModuleGetFunction")
-def _function(debugger: Debugger, real: Real, function: Any, handle: int, name: int) -> int:
-    record = debugger.ledger.modules.get(handle)
+def _function(monitor: Monitor, real: Real, function: Any, handle: int, name: int) -> int:
+    record = monitor.ledger.modules.get(handle)
     if record and record.unloaded:
         return raw.CUDA_ERROR_INVALID_HANDLE
     if not (status := real(function, handle, ctypes.c_char_p(name))) and record:
-        with debugger.ledger.lock:
-            debugger.ledger.functions[function[0].value] = record, os.fsdecode(ctypes.string_at(name))
+        with monitor.ledger.lock:
+            monitor.ledger.functions[function[0].value] = record, os.fsdecode(ctypes.string_at(name))
     return status
 
 
 @intercepts("cuModuleEnumerateFunctions")
-def _functions(debugger: Debugger, real: Real, functions: Any, count: int, handle: int) -> int:
-    if not (status := real(functions, count, handle)) and (record := debugger.ledger.modules.get(handle)):
-        debugger.cu.cuModuleGetFunctionCount(present := ctypes.c_uint(), handle)
+def _functions(monitor: Monitor, real: Real, functions: Any, count: int, handle: int) -> int:
+    if not (status := real(functions, count, handle)) and (record := monitor.ledger.modules.get(handle)):
+        monitor.cu.cuModuleGetFunctionCount(present := ctypes.c_uint(), handle)
         for function in functions[: min(count, present.value)]:
-            debugger.cu.cuFuncGetName(name := ctypes.c_char_p(), function)
-            with debugger.ledger.lock:
-                debugger.ledger.functions[function.value] = record, os.fsdecode(name.value or b"")
+            monitor.cu.cuFuncGetName(name := ctypes.c_char_p(), function)
+            with monitor.ledger.lock:
+                monitor.ledger.functions[function.value] = record, os.fsdecode(name.value or b"")
     return status
 
 
 def _replace_with_checked(
-    debugger: Debugger, record: ModuleRecord, image: bytes, options: dict[int, int]
+    monitor: Monitor, record: ModuleRecord, image: bytes, options: dict[int, int]
 ) -> None:
-    cu, source = debugger.cu, Source(image, "the PTX")
+    cu, source = monitor.cu, Source(image, "the PTX")
     description, most_threads = describe(source), {}
     for symbol, kernel in description.kernels.by_symbol.items():
         if kernel.has_body:
@@ -161,7 +161,7 @@ def _replace_with_checked(
             )
             most_threads[symbol] = most.value
     rewritten = Rewritten(source, description, next(_numbers), most_threads)
-    with debugger.ledger.lock:
+    with monitor.ledger.lock:
         watch = record.context.watch = record.context.watch or Watch(cu)
 
     count = len(options)

@@ -15,7 +15,7 @@ from rawcuda.debug.outside import host_mapping, known_to_driver
 from rawcuda.spans import NEAR_NULL, Span
 
 if TYPE_CHECKING:
-    from rawcuda.debug.mode.debugger import Debugger
+    from rawcuda.debug.mode.monitor import Monitor
 
 _HIGHEST_ADDRESS = 1 << 57
 
@@ -23,18 +23,18 @@ _HIGHEST_ADDRESS = 1 << 57
 class Territory:
     """The ledger has the last word. Then comes what is `allowed`, and then what is `forbidden`."""
 
-    def __init__(self, debugger: Debugger, context: ContextRecord, words: Iterable[int]) -> None:
+    def __init__(self, monitor: Monitor, context: ContextRecord, words: Iterable[int]) -> None:
         """`words` are the arguments' 8-byte words, any of which may be a pointer. The context is current."""
-        self._ledger = debugger.ledger
+        self._ledger = monitor.ledger
         self._passed: list[Span] = []
-        self.allowed = debugger.declared.copy()
+        self.allowed = monitor.declared.copy()
         self.forbidden: list[Span] = []
-        state = STATES.get((raw.load(debugger), context.id))
+        state = STATES.get((raw.load(monitor.front), context.id))
         for memory in state.registry.others() if state else ():
             self._take_in(memory)
         for word in dict.fromkeys(words):
             if NEAR_NULL <= word < _HIGHEST_ADDRESS:
-                self._follow(debugger.cu, word)
+                self._follow(monitor.cu, word)
 
     def send_to(self, watch: Watch) -> None:
         ledger = self._ledger

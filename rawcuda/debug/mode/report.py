@@ -17,15 +17,15 @@ from rawcuda.raw.failures import logged_reason, status_name
 from rawcuda.spans import NEAR_NULL, Span, nearest, thread_of
 
 if TYPE_CHECKING:
-    from rawcuda.debug.mode.debugger import Debugger
+    from rawcuda.debug.mode.monitor import Monitor
     from rawcuda.debug.mode.ranges import Territory
 
 
 class Report:
-    def __init__(self, debugger: Debugger, kernel: str | None, module: ModuleRecord | None) -> None:
+    def __init__(self, monitor: Monitor, kernel: str | None, module: ModuleRecord | None) -> None:
         """With no kernel, it is about a graph."""
         self.territory: Territory | None = None
-        self._debugger, self._ledger, self._kernel, self._module = debugger, debugger.ledger, kernel, module
+        self._monitor, self._ledger, self._kernel, self._module = monitor, monitor.ledger, kernel, module
 
     def of_refusal(self, witness: Witness, refused: int, unchecked: int) -> KernelError:
         headline, block, status = self._access(witness)
@@ -40,14 +40,14 @@ class Report:
     def of_fault(self, error: CudaError, first_unchecked: Witness | None) -> KernelError:
         what = f"kernel {self._kernel}" if self._kernel else "a graph"
         headline, notes = f"{what} faulted with {error.name}", [f"launched at {here()}"]
-        if reason := logged_reason(self._debugger.cu._read_log(), "cuStreamQuery", error.code):
+        if reason := logged_reason(self._monitor.cu._read_log(), "cuStreamQuery", error.code):
             headline += f": {self._with_original_line(reason)}"
         elif first_unchecked:
             notes.insert(0, f"its first access to unknown memory: {self._access(first_unchecked)[0]}")
             notes[1:] = self._notes(first_unchecked.address, None)
-        if self._debugger.options.guard_pages and error.code == raw.CUDA_ERROR_MISALIGNED_ADDRESS:
+        if self._monitor.options.guard_pages and error.code == raw.CUDA_ERROR_MISALIGNED_ADDRESS:
             notes.append("if the kernel counts on aligned allocations, set debug mode's guard_alignment")
-        failures = raw.load(self._debugger)._failures
+        failures = raw.load(self._monitor.front)._failures
         failures.first_fault = (
             failures.first_fault or f"{what}, launched at {here()}, faulted with {error.name}"
         )

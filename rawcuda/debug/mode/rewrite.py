@@ -62,12 +62,12 @@ class Rewritten:
         module_scope = ChainMap(dict(description.globals.by_symbol))
         functions = [*description.functions.by_symbol.values(), *description.kernels.by_symbol.values()]
         for function in dict.fromkeys(functions):  # an alias names one twice
-            if function.body and function._body_span:
+            if function._body and function._body_span:
                 # The checks take registers, and must not make a block too large to launch.
                 if function.is_kernel and not {"maxntid", "reqntid", "maxnreg"} & function.directives.keys():
                     start = function._body_span[0]
                     self._edits.append((start, start, f".maxntid {most_threads[function.name]} "))
-                self._walk(function, function.body, module_scope)
+                self._walk(function, function._body, module_scope)
 
     def image(self) -> bytes:
         return (self.source.edited(self._edits) + "\n" + _checker()).encode("ascii", "replace")

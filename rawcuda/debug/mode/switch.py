@@ -10,8 +10,9 @@ from contextlib import ExitStack
 from rawcuda import raw
 from rawcuda.core.allocation import exact_address
 from rawcuda.core.state import STATES
-from rawcuda.debug.mode import leaks as leak_finder
-from rawcuda.debug.mode.debugger import LOG, Debugger
+from rawcuda.debug.mode.debugger import Debugger
+from rawcuda.debug.mode.leaks import Leak, find_leaks, report_at_exit
+from rawcuda.debug.mode.monitor import LOG
 from rawcuda.debug.mode.options import Options
 from rawcuda.errors import ArgumentError, DriverError
 from rawcuda.raw import loader
@@ -30,7 +31,9 @@ def enable(**options: int) -> None:
     """
     wanted = Options.checked(dict(options))
     named = [api for api in loader.loaded() if loader.name_of(api)]
-    if named and all(isinstance(api.driver, Debugger) and api.driver.options == wanted for api in named):
+    if named and all(
+        isinstance(api.driver, Debugger) and api.driver._monitor.options == wanted for api in named
+    ):
         return
     if any(api in named for api, _ in list(STATES)):
         raise DriverError("debug mode must be chosen before any context is made; or set RAWCUDA_DEBUG=1")
@@ -43,7 +46,7 @@ def debugged(driver: raw.Driver) -> Debugger:
     options = Options.from_text(os.environ["RAWCUDA_DEBUG"])
     debugger = Debugger(driver, **options._asdict())
     if options.leak_report:
-        atexit.register(leak_finder.report_at_exit, debugger)
+        atexit.register(report_at_exit, debugger)
     if options.trace and not LOG.handlers:
         LOG.addHandler(logging.StreamHandler())
         LOG.setLevel(logging.DEBUG)
@@ -61,19 +64,19 @@ def declare(
         raise ArgumentError(f"a declared range has a positive number of bytes, got {nbytes!r}")
     declaration, undo = (Span(exact_address(address), nbytes, "a declared range"), not read_only), ExitStack()
     if isinstance(debugger := raw.load(driver).driver, Debugger):
-        debugger.declared.append(declaration)
-        undo.callback(debugger.declared.remove, declaration)
+        debugger._monitor.declared.append(declaration)
+        undo.callback(debugger._monitor.declared.remove, declaration)
     return undo
 
 
-def leaks(driver: str | raw.Driver | None = None) -> list[leak_finder.Leak]:
+def leaks(*, driver: str | raw.Driver | None = None) -> list[Leak]:
     """The allocations, modules and contexts that are not closed yet, after a garbage collection."""
-    return leak_finder.find(_debugger(driver))
+    return find_leaks(_debugger(driver))
 
 
-def unchecked_accesses(driver: str | raw.Driver | None = None) -> int:
+def unchecked_accesses(*, driver: str | raw.Driver | None = None) -> int:
     """How many accesses of checked kernels have gone to memory that debug mode does not know."""
-    return _debugger(driver).unchecked_count
+    return _debugger(driver)._monitor.unchecked_count
 
 
 def _debugger(driver: str | raw.Driver | None) -> Debugger:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import TypeAlias
 
-# It takes the debugger, the real function and the C arguments as plain values. It returns a status, or
+# It takes the monitor, the real function and the C arguments as plain values. It returns a status, or
 # raises CudaError for one.
 Interceptor: TypeAlias = Callable[..., int]
 Real: TypeAlias = Callable[..., int]
