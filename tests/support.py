@@ -176,9 +176,13 @@ class Latch:
         with ctx.activate():
             self._cu.cuMemHostAlloc(self._gate, 4, raw.CU_MEMHOSTALLOC_DEVICEMAP)
 
-    def hold(self, stream=None):
+    def shut(self):
+        """The latch kernel's argument."""
         ctypes.c_int.from_address(self._gate.value).value = 0
-        once(self.kernels["latch"], self._gate.value, stream=stream)
+        return self._gate
+
+    def hold(self, stream=None):
+        once(self.kernels["latch"], self.shut().value, stream=stream)
 
     def open(self):
         ctypes.c_int.from_address(self._gate.value).value = 1

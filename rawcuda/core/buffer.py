@@ -119,6 +119,12 @@ class Buffer(Owner[Allocation]):
         """
         content = self._content(array)
         with self._submit(stream, writes=True) as job:
+            if job.is_captured and not (
+                isinstance(array, np.ndarray) and np.may_share_memory(content, array)
+            ):
+                job.refuse_in_their_graph(
+                    "a converted copy; pass an array of the buffer's dtype, and keep it"
+                )
             transfer.queue_write(job, self._region, content)
 
     def download_async(self, out: Array, *, stream: StreamLike = None) -> None:

@@ -32,6 +32,7 @@ _numbers = itertools.count(1)
 
 
 def queue_call(job: Submission, function: Callable[[], object]) -> None:
+    job.refuse_in_their_graph("a Python callback")
     _calls[number := next(_numbers)] = call = _Call(function, job.state.callback_errors)
     job.held.append(call)
     job.state.cu.cuLaunchHostFunc(job.stream, _trampoline, number)

@@ -1,4 +1,4 @@
-"""DLPack's C structs and data types, as of version 1."""
+"""DLPack's C structs and data types, as of version 1.1."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ import numpy as np
 
 from rawcuda.core.values import MisfitError
 
-VERSION = 1, 0
+VERSION = 1, 1
 READ_ONLY, IS_COPIED = 1, 2
 
 _KINDS = {0: "i", 1: "u", 2: "f", 5: "c", 6: "b"}

@@ -156,6 +156,8 @@ def _capsule(
     tensor.device_type, tensor.device_id = device
     if code is not None:
         tensor.code = code
+        if versioned:  # the 8-bit floats came with 1.1
+            versioned.minor = max(versioned.minor, 1)
     if versioned and is_copied:
         versioned.flags |= dlpack.IS_COPIED
     return capsule

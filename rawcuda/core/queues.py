@@ -130,14 +130,15 @@ class Submission:
         self.stream = destination(state, queue)
         self.held: list[object] = []
         self.resources = list(resources)
-        self._is_guest = isinstance(queue, Guest)
+        self._is_guest, self._is_own = isinstance(queue, Guest), queue is state
         self._activation = state.active(*resources, *[queue] if isinstance(queue, Queue) else ())
 
     def __enter__(self) -> Submission:
         state = self.state
         self._activation.__enter__()
         try:
-            self.is_captured = bool(self._is_guest or state.captures) and is_capturing(state.cu, self.stream)
+            may_be_captured = bool(state.captures) or not self._is_own
+            self.is_captured = may_be_captured and is_capturing(state.cu, self.stream)
         except BaseException:
             self._activation.__exit__()
             raise
@@ -145,6 +146,11 @@ class Submission:
             state.captures.get(threading.get_ident()) if self.is_captured else None
         )
         return self
+
+    def refuse_in_their_graph(self, what: str) -> None:
+        """For work that needs something which only we could keep alive."""
+        if self.is_captured and not self.recording:
+            raise ArgumentError(f"another library's graph keeps nothing alive, so it cannot take {what}")
 
     def __exit__(self, error_type: type[BaseException] | None, *_details: object) -> None:
         try:

@@ -85,7 +85,7 @@ def copy(state: ContextState, target: Region, source: Region, stream: int) -> No
     """Queue a copy between regions of one shape and dtype."""
     ours, theirs = target.layout.extent(target.address), source.layout.extent(source.address)
     if max(ours.start, theirs.start) < min(ours.stop, theirs.stop):
-        write(state, target, read(state, source))
+        _copy_through_the_host(state, target, source, stream)
     elif ours:
         _copy_apart(state, target, source, stream)
 
@@ -136,7 +136,15 @@ def _copy_apart(state: ContextState, target: Region, source: Region, stream: int
     )
     # cuda.h lets a driver refuse pitches that it did not choose.
     if plan.reverses or not plan.queue(state.cu, stream, may_refuse=True):
-        write(state, target, read(state, source))
+        _copy_through_the_host(state, target, source, stream)
+
+
+def _copy_through_the_host(state: ContextState, target: Region, source: Region, stream: int) -> None:
+    state.refuse_in_capture("wait for the device")
+    if waiting.is_capturing(state.cu, stream):
+        raise ArgumentError("this copy has to go through the host, which a capturing stream cannot record")
+    waiting.for_streams(state, only=stream)  # it may be another library's
+    write(state, target, read(state, source))
 
 
 def _upward(target: Region, array: Array) -> tuple[Array, Plan]:

@@ -8,7 +8,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING, NamedTuple
 
 from rawcuda.ptx.names import SymbolTable, source_name
-from rawcuda.ptx.source import Source
+from rawcuda.ptx.source import INTEGER, Source, integer
 from rawcuda.ptx.variables import Parameter, Variable, read_parameters
 
 if TYPE_CHECKING:
@@ -50,8 +50,8 @@ class Function:
     @cached_property
     def directives(self) -> Mapping[str, tuple[int, ...]]:
         """Those between the parameters and the body, such as `{"maxntid": (256, 1, 1)}`."""
-        found = re.findall(r'"[^"]*"|\.(\w+)([\d\s,]*)', self._head["directives"])
-        return {name: tuple(map(int, re.findall(r"\d{1,10}", numbers))) for name, numbers in found if name}
+        found = re.findall(r'"[^"]*"|\.(\w+)([^."]*)', self._head["directives"])
+        return {name: tuple(map(integer, re.findall(INTEGER, numbers))) for name, numbers in found if name}
 
     @cached_property
     def _body(self) -> Block | None:

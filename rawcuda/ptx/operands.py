@@ -7,7 +7,7 @@ import re
 from collections.abc import Callable
 from typing import Any
 
-from rawcuda.ptx.source import Source
+from rawcuda.ptx.source import Source, integer
 from rawcuda.ptx.syntax import ExactFloat, Group, Memory, Name, Operand
 
 MAX_NESTING = 100
@@ -153,11 +153,7 @@ def _number(token: str) -> int | float:
     prefix, digits = token[:2].lower(), token.removesuffix("U")
     if prefix in ("0f", "0d"):
         return ExactFloat.from_digits(token[2:])
-    if prefix in ("0x", "0b"):
-        return int(digits, 0)
-    if digits.isdigit():
-        return int(digits, 8 if digits[0] == "0" else 10)
-    return float(token)
+    return integer(token) if prefix in ("0x", "0b") or digits.isdigit() else float(token)
 
 
 def _wrapped(value: int | float) -> int | float:

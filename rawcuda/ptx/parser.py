@@ -7,7 +7,7 @@ import re
 from rawcuda.errors import ArgumentError
 from rawcuda.ptx.description import Description, Function
 from rawcuda.ptx.names import SymbolTable
-from rawcuda.ptx.source import Source
+from rawcuda.ptx.source import INTEGER, Source
 from rawcuda.ptx.variables import IDENTIFIER, Variable, read_variables
 
 _STATEMENT = rf"""\s*+(?:
@@ -16,7 +16,7 @@ _STATEMENT = rf"""\s*+(?:
             (?:\.attribute\s*+\((?:[^()]++|\([^()]*+\))*+\)\s*+)?
             (?:\((?P<results>[^()]*+)\))? \s*+ (?P<name>{IDENTIFIER}) \s*+ (?:\((?P<parameters>[^()]*+)\))?
             (?P<directives>(?:\s*+(?:\.pragma[^;]*+;|\.(?!visible|extern|weak|entry|func|global|const|shared)
-                                                    \w++[\d\s,]*+))*+) \s*+)
+                                                    \w++(?:[\s,]++|{INTEGER})*+))*+) \s*+)
       | (?P<version>\.version\s++(?P<major>\d{{1,4}})\.(?P<minor>\d{{1,4}}))
       | \.target\s++(?P<target>\w++(?:\s*+,\s*+\w++)*+)
       | \.address_size\s++(?P<address_size>\d{{1,4}})

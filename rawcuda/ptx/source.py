@@ -13,6 +13,7 @@ from rawcuda.errors import ImageError
 if TYPE_CHECKING:
     from rawcuda.ptx.syntax import Instruction
 
+INTEGER = r"(?:0[xX][0-9a-fA-F]{1,16}+|0[bB][01]{1,64}+|0[0-7]{0,22}+|[1-9][0-9]{0,19}+)U?"
 MOST_IMAGE_BYTES = 1 << 30
 ELF_MAGIC = b"\x7fELF"
 BINARY_MAGIC = ELF_MAGIC, b"\x50\xed\x55\xba"  # a cubin's, and a fatbin's
@@ -98,6 +99,12 @@ class Source:
 def check_size(name: str, nbytes: int) -> None:
     if nbytes > MOST_IMAGE_BYTES:
         raise ImageError(f"{name} has more than {MOST_IMAGE_BYTES:,} bytes, the limit for a module")
+
+
+def integer(literal: str) -> int:
+    """PTX spells them as C does, so a leading zero means octal."""
+    digits = literal.removesuffix("U")
+    return int(digits, 8 if digits.isdigit() and digits[0] == "0" else 0)
 
 
 def match_end(pattern: re.Pattern[str], text: str, position: int) -> int:

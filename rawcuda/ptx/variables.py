@@ -8,7 +8,7 @@ from functools import cached_property, lru_cache
 from typing import TYPE_CHECKING, NamedTuple
 
 from rawcuda.ptx.names import source_name
-from rawcuda.ptx.source import Source, match_end
+from rawcuda.ptx.source import INTEGER, Source, integer, match_end
 
 if TYPE_CHECKING:
     from rawcuda.ptx.syntax import Name, Operand
@@ -200,15 +200,15 @@ def _qualifiers(text: str) -> Qualifiers | None:
 
 
 def _alignment(text: str) -> int | None:
-    match = re.search(r"\.align\s+(0x[0-9a-fA-F]{1,8}|[1-9]\d{0,9})", text)
-    return int(match[1], 0) if match else None
+    match = re.search(rf"\.align\s+({INTEGER})", text)
+    return (integer(match[1]) or None) if match else None
 
 
 def _shape(source: Source, declarator: re.Match[str], qualifiers: Qualifiers) -> tuple[int, ...]:
     lengths = []
     for text in declarator[4].split("]")[:-1]:
         try:
-            lengths.append(int(text.strip()[1:].strip().removesuffix("U") or "0", 0))
+            lengths.append(integer(text.strip()[1:].strip().replace("WARP_SZ", "32") or "0"))
         except ValueError:
             raise source.error(declarator.start(4), f"cannot read the length of {declarator[2]}") from None
     return (*lengths, qualifiers.lanes) if qualifiers.lanes > 1 else tuple(lengths)

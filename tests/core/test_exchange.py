@@ -2,7 +2,9 @@
 specifications.
 """
 
+import ctypes
 import gc
+import threading
 import weakref
 
 import numpy as np
@@ -194,6 +196,48 @@ def test_work_on_a_foreign_stream_is_waited_for(ctx, latch, their_stream):
     ctx.stream.wait(their_stream)
     x.fill(9, stream=ForeignStream(0))
     assert x.download() == 9
+
+
+def test_a_copy_through_the_host_comes_after_their_streams_work(cu, ctx, latch, their_stream):
+    source, target = ctx.upload(np.int32([0, 0])), ctx.alloc(2, np.int32)
+    address = ctypes.c_void_p(source.address)
+    with ctx.activate():  # raw calls, of which we know nothing
+        for name, arguments in [("latch", [latch.shut()]), ("store", [address, ctypes.c_int(7)])]:
+            table = (ctypes.c_void_p * len(arguments))(*map(ctypes.addressof, arguments))
+            handle = their_stream.__cuda_stream__()[1]
+            cu.cuLaunchKernel(latch.kernels[name].handle, 1, 1, 1, 1, 1, 1, 0, handle, table, None)
+    threading.Timer(0.05, latch.open).start()
+    target.copy_from(source[::-1], stream=their_stream)
+    assert target.download().tolist() == [0, 7]
+
+
+@pytest.mark.parametrize("is_wrapped", [False, True])
+def test_their_graph_takes_only_what_needs_no_keeping(cu, ctx, their_stream, is_wrapped):
+    x, y, pinned = ctx.alloc(2, np.int32), ctx.alloc(2, np.int32), ctx.pinned(2, np.int32)
+    wrapped, handle = ctx.wrap_stream(their_stream), their_stream.__cuda_stream__()[1]
+    stream = wrapped if is_wrapped else their_stream
+    with ctx.activate():
+        cu.cuStreamBeginCapture(handle, raw.CU_STREAM_CAPTURE_MODE_THREAD_LOCAL)
+        try:
+            x.write_async(pinned, stream=stream)
+            y.copy_from(x, stream=stream)
+            for message, mistake in {
+                "cannot take a converted copy": lambda: x.write_async([1, 2], stream=stream),
+                "cannot take a Python callback": lambda: wrapped.call(print),
+                "has to go through the host": lambda: y.copy_from(x[::-1], stream=stream),
+            }.items():
+                with refused(rawcuda.ArgumentError, message):
+                    mistake()
+        finally:
+            cu.cuStreamEndCapture(handle, graph := raw.CUgraph())
+        cu.cuGraphInstantiateWithFlags(executable := raw.CUgraphExec(), graph, 0)
+        pinned[:] = 3, 4
+        cu.cuGraphLaunch(executable, handle)
+        cu.cuStreamSynchronize(handle)
+        cu.cuGraphExecDestroy(executable)
+        cu.cuGraphDestroy(graph)
+    wrapped.close()
+    assert y.download().tolist() == [3, 4]
 
 
 def test_a_stream_of_another_context_is_refused(ctx, other_ctx):

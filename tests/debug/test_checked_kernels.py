@@ -304,10 +304,30 @@ def test_nvidias_assembler_takes_what_is_rewritten(path, tmp_path):
     lines = image.decode().split("\n")
     assert all("__rawcuda_check" in lines[site.instruction.line - 1] for site in rewritten.sites)
     architecture = "sm_90a" if "sm_90a" in description.target else "sm_90"
-    command = ["ptxas", "-O0", f"-arch={architecture}", "checked.ptx"]
+    command = [
+        "ptxas",
+        "-O0",
+        *["--compile-only"] * path.stem.startswith("linked"),
+        f"-arch={architecture}",
+        "checked.ptx",
+    ]
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
 
 
 def test_a_debugger_of_a_debugger_is_one(debugger):
     assert Debugger(debugger)._monitor.cu is debugger._monitor.cu
+
+
+def test_an_address_in_a_register_parameter_is_checked(debugged):
+    text = """.func poke(.reg .b64 q) { st.global.u32 [q+64], 1; ret; }
+        .entry k(.param .u64 p) { .reg .b64 a; ld.param.u64 a, [p]; call poke, (a); ret; }"""
+    kernel = debugged.load((HEADER + text).encode()).kernels["k"]
+    assert "the access was skipped" in report(kernel, debugged.alloc(1, np.int32))
+
+
+def test_an_element_by_name_is_not_rewritten():
+    text = ".global .u32 a[2]; .entry k() { .reg .u32 s; ld.global.u32 s, a[0]; ret; }"
+    source = Source((HEADER + text).encode(), "element.ptx")
+    with refused(rawcuda.ImageError, "names an array's element, which cannot be checked"):
+        Rewritten(source, describe(source), 1, {"k": 1024})

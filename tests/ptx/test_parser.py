@@ -124,7 +124,14 @@ def test_a_body(sample):
     ]
     _, load, store, shuffle, branch, *_ = (s for s in statements if isinstance(s, Instruction))
     vector = Group("{", (Name("%r1"), Name("%r2")))
-    assert load == ("ld", ("global", "v2", "u32"), (vector, Memory("%rd2", -108)), None, 47, Location(1, 12))
+    assert load[:6] == (
+        "ld",
+        ("global", "v2", "u32"),
+        (vector, Memory("%rd2", -108)),
+        None,
+        47,
+        Location(1, 12),
+    )
     assert (store.modifiers, store.location) == (("shared::cta", "u32"), (1, 13))
     assert shuffle.operands == (Group("|", (Name("%r1"), Name("%p2"))), Name("%r2"), 1, 31, -1)
     assert branch.guard == Name("%p2", negated=True)
@@ -238,3 +245,13 @@ def test_nvcc_output_has_the_same_names_as_nvrtcs(flags, tmp_path):
     assert {name: theirs.globals[name].nbytes for name in ours.globals} == {
         n: v.nbytes for n, v in ours.globals.items()
     }
+
+
+@pytest.mark.parametrize(("literal", "value"), [("0x80", 128), ("128U", 128), ("010", 8), ("0b100", 4)])
+def test_integers_are_spelled_as_in_c_everywhere(literal, value):
+    module = ptx.parse(
+        f"{HEADER}.global .align {literal} .u8 x[{literal}][WARP_SZ]; .entry k() .reqntid {literal}, 2 "
+        f"{{ ret; }}"
+    )
+    assert (module.globals["x"].shape, module.globals["x"].alignment) == ((value, 32), value)
+    assert module.kernels["k"].directives == {"reqntid": (value, 2)}

@@ -13,10 +13,12 @@ from functools import cache
 from typing import NamedTuple
 
 from rawcuda.errors import ImageError
-from rawcuda.ptx import Description, Function, Variable
+from rawcuda.ptx import Description, Function, Parameter, Variable
 from rawcuda.ptx.source import Source
 from rawcuda.ptx.syntax import Block, Instruction, Memory, Name
 from rawcuda.shipped import ptx_path
+
+_Scope = ChainMap[str, Variable | Parameter]
 
 WATCH = b"__rawcuda_watch"
 GLOBAL_GAP = 1024
@@ -59,7 +61,7 @@ class Rewritten:
         self._edits.append((header.end(), header.end(), _PROTOTYPE))
         for variable in description.globals.by_symbol.values():
             self._pad(variable)
-        module_scope = ChainMap(dict(description.globals.by_symbol))
+        module_scope: _Scope = ChainMap(dict(description.globals.by_symbol))
         functions = [*description.functions.by_symbol.values(), *description.kernels.by_symbol.values()]
         for function in dict.fromkeys(functions):  # an alias names one twice
             if function._body and function._body_span:
@@ -67,7 +69,8 @@ class Rewritten:
                 if function.is_kernel and not {"maxntid", "reqntid", "maxnreg"} & function.directives.keys():
                     start = function._body_span[0]
                     self._edits.append((start, start, f".maxntid {most_threads[function.name]} "))
-                self._walk(function, function._body, module_scope)
+                own = {declared.name: declared for declared in (*function.results, *function.parameters)}
+                self._walk(function, function._body, module_scope.new_child({**own}))
 
     def image(self) -> bytes:
         return (self.source.edited(self._edits) + "\n" + _checker()).encode("ascii", "replace")
@@ -84,7 +87,7 @@ class Rewritten:
             self._edits.append((start, end, f"[{length}]"))
             self.padded.add(variable.name)
 
-    def _walk(self, function: Function, block: Block, scope: ChainMap[str, Variable]) -> None:
+    def _walk(self, function: Function, block: Block, scope: _Scope) -> None:
         scope = scope.new_child()
         for statement in block.statements:
             if isinstance(statement, Variable):
@@ -94,7 +97,7 @@ class Rewritten:
             elif isinstance(statement, Instruction):
                 self._check(function, statement, scope)
 
-    def _check(self, function: Function, instruction: Instruction, scope: Mapping[str, Variable]) -> None:
+    def _check(self, function: Function, instruction: Instruction, scope: _Scope) -> None:
         modifiers = instruction.modifiers
         memories = [operand for operand in instruction.operands if isinstance(operand, Memory)]
         if instruction.opcode == "cp" and modifiers[:2] in (("async", "ca"), ("async", "cg")):
@@ -106,6 +109,8 @@ class Rewritten:
         else:
             return
         assert isinstance(nbytes, int)
+        if which >= len(memories):
+            raise ImageError(f"line {instruction.line} names an array's element, which cannot be checked")
         base, offset, _ = memories[which]
         declared = _declaration(base, scope) if base else None
         is_generic = "global" not in modifiers
@@ -136,7 +141,7 @@ class Rewritten:
         ]
 
 
-def _declaration(name: str, scope: Mapping[str, Variable]) -> Variable | None:
+def _declaration(name: str, scope: _Scope) -> Variable | Parameter | None:
     """`%rd12` may be declared as `%rd<20>`."""
     return next(filter(None, map(scope.get, _stems(name))), None)
 
@@ -155,7 +160,7 @@ def _access_bytes(modifiers: tuple[str, ...]) -> int:
     return int(found[1]) // 8 * (2 if found[2] else 1) * lanes
 
 
-def _copied_size(instruction: Instruction, scope: Mapping[str, Variable]) -> str:
+def _copied_size(instruction: Instruction, scope: _Scope) -> str:
     """`cp.async` may read less than it writes, or nothing, and then its source may be anywhere."""
     size, *rest = instruction.operands[2 : -1 if "L2::cache_hint" in instruction.modifiers else None]
     given = rest[0] if rest else size
