@@ -1,8 +1,7 @@
-"""Fuzzes a reader of outside input with atheris: `python -m tools.fuzz {ptx,keeper,server}
-[-max_total_time=60]`.
+"""Fuzzes a reader of outside input with atheris: `python -m tools.fuzz {ptx,keeper,server}`.
 
-A finding is any error that is not one of ours, or an input that takes over 5 s. Other options go to
-libFuzzer.
+A finding is any error that is not one of ours, or an input that takes over 5 s. Further options, such as
+-max_total_time=60, go to libFuzzer.
 """
 
 from __future__ import annotations
