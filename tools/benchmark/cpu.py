@@ -5,7 +5,6 @@ from __future__ import annotations
 import os
 import subprocess
 import sys
-import tracemalloc
 from collections.abc import Callable
 from functools import partial
 
@@ -13,7 +12,7 @@ import numpy as np
 
 import rawcuda
 from rawcuda.shipped import ptx_path
-from tools.benchmark.measure import Result, Target, interleaved
+from tools.benchmark.measure import Result, Target, interleaved, peak_bytes
 
 THREADS, SIDE = 2**20, 512
 SIMULATED_THREADS = 2**14
@@ -63,7 +62,7 @@ def run() -> Result:
             ),
         }
         seconds = interleaved({name: launch for name, (_, launch) in work.items()}, 3)
-        peak = max(_peak_bytes(launch) for _, launch in work.values())
+        peak = max(peak_bytes(launch) for _, launch in work.values())
 
     figures = {name: seconds[name] / count * 1e9 for name, (count, _) in work.items()}
     small, large, *_ = figures.values()
@@ -84,12 +83,3 @@ def run() -> Result:
             Target("1,000 of our threads over one of the simulator's", 1000 * small / simulated, 1)
         )
     return Result("The CPU driver's time for each thread, median of 3", "ns", figures, targets, notes)
-
-
-def _peak_bytes(launch: Callable[[], None]) -> int:
-    tracemalloc.start()
-    try:
-        launch()
-        return tracemalloc.get_traced_memory()[1]
-    finally:
-        tracemalloc.stop()

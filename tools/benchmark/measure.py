@@ -5,6 +5,7 @@ from __future__ import annotations
 import random
 import statistics
 import time
+import tracemalloc
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
@@ -59,3 +60,12 @@ def interleaved(
             seconds[name].append(time.perf_counter() - start)
             settle()
     return {name: statistics.median(times[1:]) for name, times in seconds.items()}
+
+
+def peak_bytes(work: Callable[[], object]) -> int:
+    tracemalloc.start()
+    try:
+        work()
+        return tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()

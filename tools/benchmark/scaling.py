@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import tracemalloc
 from collections.abc import Callable
 from functools import partial
 
@@ -10,7 +9,7 @@ import numpy as np
 
 import rawcuda
 from rawcuda.trees import Pointer, Struct
-from tools.benchmark.measure import Result, Target, interleaved
+from tools.benchmark.measure import Result, Target, interleaved, peak_bytes
 from tools.benchmark.startup import repeated_kernels
 
 
@@ -49,7 +48,7 @@ def run() -> Result:
             usual, larger = make(1), make(10)
             seconds = interleaved({"usual": usual, "larger": larger}, 3)
             figures[f"{name}: time"] = seconds["larger"] / seconds["usual"]
-            figures[f"{name}: memory"] = _peak_bytes(larger) / _peak_bytes(usual)
+            figures[f"{name}: memory"] = peak_bytes(larger) / peak_bytes(usual)
     target = Target("the worst growth, where a square law would give 100,", max(figures.values()), 20)
     return Result("Growth at ten times the size", "times", figures, [target], shows_ratios=False)
 
@@ -59,12 +58,3 @@ def _chain(count: int) -> Link | None:
     for value in range(count):
         head = Link(value, head)
     return head
-
-
-def _peak_bytes(work: Callable[[], object]) -> int:
-    tracemalloc.start()
-    try:
-        work()
-        return tracemalloc.get_traced_memory()[1]
-    finally:
-        tracemalloc.stop()
