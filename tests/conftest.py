@@ -8,6 +8,8 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 import rawcuda
+from rawcuda.core.state import STATES
+from rawcuda.raw import loader
 from tests import support
 
 settings.register_profile(
@@ -22,6 +24,16 @@ settings.load_profile("quick")
 
 # A shell starts background jobs with Ctrl-C ignored. Children would inherit that, and the tests of it hang.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+@pytest.fixture(autouse=True)
+def _forget_spent_drivers():
+    """`explain` asks every driver that was ever loaded, and the tests make a thousand."""
+    yield
+    in_use = {api for api, _ in list(STATES)}
+    for api in loader.loaded():
+        if api not in in_use and not loader.name_of(api):
+            del loader._apis[api.driver]
 
 
 @pytest.fixture(params=["cuda", "cpu"])
