@@ -54,7 +54,8 @@ def test_layouts_and_constants_match_gcc(tmp_path):
                 f"offsetof({name}, {member}) == {offset} && sizeof((({name}*)0)->{member}) == {size}"
             )
     claims += [f"sizeof({name}) == sizeof(int)" for name in enums.__all__]
-    claims += [f"(long long)({name}) == {value}" for name, value in vars(constants).items() if name[0] != "_"]
+    # pytest rewrites a plugin's whole package, and leaves names such as "@pytest_ar" in it.
+    claims += [f"(long long)({name}) == {n}" for name, n in vars(constants).items() if name[0].isalpha()]
     assert len(claims) > 2500
 
     source = tmp_path / "claims.c"
