@@ -120,7 +120,7 @@ def _run(state: ContextState, release: Release) -> None:
             _warn(f"could not release {release.label}: {error}")
     finally:
         release.action = release.needs = None
-        del state.unreleased[id(release)]
+        state.unreleased.pop(id(release), None)  # Ctrl-C may have come before it was listed
 
 
 def _warn(message: str) -> None:

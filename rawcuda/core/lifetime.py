@@ -60,10 +60,11 @@ class Resource:
         self.lease: Lease | None = Lease()
         self.made_at = self.state.locate and self.state.locate()
 
+        # No call may come among the release's assignments, since Ctrl-C can land at one.
+        needs = needs, parent._release() if isinstance(parent, Resource) else None
         self._release = release = Release(self.lease, self.state.garbage.append)
         release.action, release.label, release.nbytes, release.waits = action, label, nbytes, waits
-        release.block = 0
-        release.needs = needs, parent._release() if isinstance(parent, Resource) else None
+        release.block, release.needs = 0, needs
         self.state.unreleased[id(release)] = release
         self.close_with(parent)
 

@@ -201,3 +201,11 @@ def test_exit_with_live_objects_and_work_in_flight_is_silent(cu):
         scope.__enter__()
     """)
     assert printed == "frees: 0\n"
+
+
+def test_a_release_that_ctrl_c_kept_off_the_list_still_runs(ctx):
+    buffer = ctx.alloc(1, np.int32)
+    address = buffer.address
+    del ctx._resource.state.unreleased[id(buffer._resource._release)]
+    buffer.close()
+    assert not is_allocated(address)

@@ -3,6 +3,7 @@
 import gc
 import signal
 import threading
+import time
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
@@ -66,8 +67,8 @@ def test_a_staged_copy_stops_cleanly(small_chunks, spy, call, trouble):
     buffer, count = small_chunks.upload(array), iter(range(10**6))
 
     def hook():
-        if next(count) != 20:
-            return None
+        if (number := next(count)) != 20:
+            return time.sleep(0.01 * (number > 20))  # or the others may finish before the news is out
         return (
             raw.CUDA_ERROR_UNKNOWN
             if trouble == "error"
@@ -77,6 +78,7 @@ def test_a_staged_copy_stops_cleanly(small_chunks, spy, call, trouble):
     spy.hooks[call] = hook
     with pytest.raises(rawcuda.CudaError if trouble == "error" else KeyboardInterrupt):
         buffer.write(array) if "HtoD" in call else buffer.download()
+    spy.hooks[call] = lambda: next(count) and None
     stopped_at = next(count)
     small_chunks.synchronize()
     assert next(count) == stopped_at + 1 < 700
