@@ -40,6 +40,7 @@ class Resource:
     """A driver object, as the library sees it. `label` names it in messages."""
 
     noun = "owner"
+    _release: Release
 
     def __init__(
         self,

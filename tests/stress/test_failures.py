@@ -102,6 +102,7 @@ def test_ctrl_c_at_random_moments(cu):
         import gc, random, signal, threading, warnings
         from tests.stress.workout import workout
         warnings.simplefilter("error")
+        warnings.simplefilter("ignore", ResourceWarning)  # Ctrl-C can land between any open() and its `with`
         # Python can only print a Ctrl-C that lands in a weak reference's callback.
         sys.unraisablehook = lambda problem: problem.exc_type is KeyboardInterrupt or print(problem)
         signal.signal(signal.SIGALRM, lambda *_: signal.raise_signal(signal.SIGINT))
