@@ -16,7 +16,7 @@ from rawcuda.core import allocation, waiting
 from rawcuda.core.attributes import Limits
 from rawcuda.core.buffer import Buffer, buffer_over
 from rawcuda.core.collector import collect
-from rawcuda.core.device import Device, devices
+from rawcuda.core.device import Device, devices, primary_handle
 from rawcuda.core.image import identify, read_source
 from rawcuda.core.jit import JitOptions
 from rawcuda.core.layout import Layout, Order, ShapeLike, layout_of_array
@@ -46,7 +46,7 @@ class BaseContext(Owner[Resource]):
         device = as_device(device, driver)
         cu = device._cu
         cu.cuDevicePrimaryCtxRetain(handle := raw.CUcontext(), device.handle)
-        self._claim(device, handle, partial(cu.cuDevicePrimaryCtxRelease, device.handle))
+        self._claim(device, handle, partial(cu.cuDevicePrimaryCtxRelease, device.handle), is_primary=True)
 
     @classmethod
     def create(
@@ -58,7 +58,7 @@ class BaseContext(Owner[Resource]):
         collect()
         cu.cuCtxCreate_v3020(handle := raw.CUcontext(), flags, device.handle)
         cu.unchecked.cuCtxPopCurrent(raw.CUcontext())
-        return cls.__new__(cls)._claim(device, handle, partial(cu.cuCtxDestroy, handle))
+        return cls.__new__(cls)._claim(device, handle, partial(cu.cuCtxDestroy, handle), is_primary=False)
 
     @classmethod
     def current(cls, *, driver: str | raw.Driver | None = None) -> Self:
@@ -68,8 +68,10 @@ class BaseContext(Owner[Resource]):
         if not handle:
             message = "this thread has no current context; rawcuda.Context() gives the primary one"
             raise CudaError(message, raw.CUDA_ERROR_INVALID_CONTEXT, "CUDA_ERROR_INVALID_CONTEXT")
-        cu.cuCtxGetDevice(device := raw.CUdevice())
-        return cls.__new__(cls)._claim(next(d for d in candidates if d.handle == device.value), handle, None)
+        cu.cuCtxGetDevice(found := raw.CUdevice())
+        device = next(device for device in candidates if device.handle == found.value)
+        is_primary = handle.value == primary_handle(cu, device.handle)
+        return cls.__new__(cls)._claim(device, handle, None, is_primary=is_primary)
 
     @property
     def device(self) -> Device:
@@ -205,8 +207,10 @@ class BaseContext(Owner[Resource]):
         """
         return wrap_stream(self._resource, stream)
 
-    def _claim(self, device: Device, handle: raw.CUcontext, give_back: Callable[[], None] | None) -> Self:
-        state = ContextState.claim(device, handle.value or 0, give_back)
+    def _claim(
+        self, device: Device, handle: raw.CUcontext, give_back: Callable[[], None] | None, *, is_primary: bool
+    ) -> Self:
+        state = ContextState.claim(device, handle.value or 0, give_back, is_primary)
         self._resource = _Claim(state, f"the context on device {device.ordinal}", state.unclaim, waits=False)
         collect()
         return self

@@ -85,6 +85,17 @@ def devices(*, driver: str | raw.Driver | None = None) -> list[Device]:
     return [Device(ordinal, driver=driver) for ordinal in range(_device_count(raw.load(driver)))]
 
 
+def primary_handle(cu: raw.Api, device: int) -> int | None:
+    """The primary context, if it is up. Only a retain tells, and that must not start one."""
+    calls, is_up, handle = cu.unchecked, ctypes.c_int(), raw.CUcontext()
+    if calls.cuDevicePrimaryCtxGetState(device, ctypes.c_uint(), is_up) or not is_up.value:
+        return None
+    if calls.cuDevicePrimaryCtxRetain(handle, device):
+        return None
+    calls.cuDevicePrimaryCtxRelease(device)
+    return handle.value
+
+
 def _device_count(cu: raw.Api) -> int:
     cu.cuInit(0)
     cu.cuDeviceGetCount(count := ctypes.c_int())

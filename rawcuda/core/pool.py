@@ -119,6 +119,11 @@ class _Stock:
         self.state.cu.cuMemFreeAsync(block.address, self.stream)
 
     def release(self) -> None:
+        if not self.state.is_alive():  # a pool is in no context, so a reset has not freed it
+            for block in self.blocks:
+                self.state.cu.cuMemFree(block.address)
+            self.state.cu.cuMemPoolDestroy(self.handle)
+            return
         with self.state.active() as cu:
             for block in list(self.blocks):
                 self.free(block)

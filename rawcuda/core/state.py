@@ -43,11 +43,12 @@ class ReadyCalls:
 
 
 class ContextState:
-    def __init__(self, device: Device, handle: int, context_id: int) -> None:
+    def __init__(self, device: Device, handle: int, context_id: int, is_primary: bool) -> None:
         self.cu = device._cu
         self.device = device
         self.handle = handle
         self.id = context_id
+        self.is_primary = is_primary
         self.process = os.getpid()
         self.fate = ""
         # A driver that follows the program, as debug mode's does, can say where that is now.
@@ -93,7 +94,9 @@ class ContextState:
         return self
 
     @classmethod
-    def claim(cls, device: Device, handle: int, give_back: Callable[[], None] | None) -> ContextState:
+    def claim(
+        cls, device: Device, handle: int, give_back: Callable[[], None] | None, is_primary: bool
+    ) -> ContextState:
         """The state of a driver context. `give_back` undoes the caller's retain or create, if any."""
         try:
             context_id = c_ulonglong()
@@ -103,7 +106,7 @@ class ContextState:
                 if key not in STATES:
                     for stale in [s for s in STATES.values() if (s.cu, s.handle) == (device._cu, handle)]:
                         stale._lose()
-                    STATES[key] = cls(device, handle, context_id.value)
+                    STATES[key] = cls(device, handle, context_id.value, is_primary)
                 state = STATES[key]
                 state._claims += 1
                 if state._give_back is None:
@@ -127,7 +130,8 @@ class ContextState:
                     self.staging.close()
                 cu.cuStreamDestroy(self.stream)
         finally:
-            if self._give_back and not self.fate:
+            # A retain outlasts a reset, but a context that was destroyed must not be destroyed again.
+            if self._give_back and (self.is_primary or not self.fate):
                 self._give_back()
 
     def track(self, stream: int) -> Callable[[], None]:

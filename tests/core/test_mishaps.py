@@ -36,6 +36,28 @@ def test_objects_that_predate_a_reset_say_so_and_are_not_freed(retained_again):
     """)
 
 
+@pytest.mark.parametrize("debug", ["0", "quarantine_bytes=0"])
+def test_what_outlasts_a_reset_is_released(debug):
+    in_child(
+        """
+        cu = raw.load()
+        with rawcuda.Context() as ctx:
+            buffer = ctx.create_pool().alloc(1 << 20, np.int8)
+            address = buffer.address
+            ctx.synchronize()
+            cu.cuDevicePrimaryCtxReset(0)
+            is_known = lambda: not cu.unchecked.cuPointerGetAttribute(
+                ctypes.byref(ctypes.c_uint()), raw.CU_POINTER_ATTRIBUTE_MEMORY_TYPE, address
+            )
+            assert is_known()
+        assert not is_known()
+        with refused(rawcuda.CudaError, "CUDA_ERROR_INVALID_CONTEXT"):  # no retain is left
+            cu.cuDevicePrimaryCtxRelease(0)
+    """,
+        RAWCUDA_DEBUG=debug,
+    )
+
+
 def test_a_borrowed_context_that_its_owner_destroys():
     in_child("""
         cu = raw.load()

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from ctypes import c_int, c_uint, c_ulonglong
+from ctypes import c_ulonglong
 from typing import TYPE_CHECKING, Any
 
 from rawcuda import raw
+from rawcuda.core.device import primary_handle
 from rawcuda.debug.mode.ledger import ContextRecord
 from rawcuda.debug.mode.places import here
 from rawcuda.debug.mode.table import Real, intercepts
@@ -40,7 +41,7 @@ def _destroy(monitor: Monitor, real: Real, handle: int) -> int:
 def _release(monitor: Monitor, real: Real, device: int) -> int:
     with monitor.ledger.lock:
         sweep(monitor)
-        handle = _primary_handle(monitor.cu, device)
+        handle = primary_handle(monitor.cu, device)
         if not (status := real(device)):
             for record in monitor.ledger.contexts.values():
                 if record.handle == handle and record.holds:
@@ -73,16 +74,3 @@ def current(cu: raw.Api, record: ContextRecord) -> Iterator[None]:
         yield
     finally:
         cu.unchecked.cuCtxPopCurrent(raw.CUcontext())
-
-
-def _primary_handle(cu: raw.Api, device: int) -> int | None:
-    """Only a retain tells, and that must not start a context."""
-    failed = cu.unchecked.cuDevicePrimaryCtxGetState(device, c_uint(), is_active := c_int())
-    if (
-        failed
-        or not is_active.value
-        or cu.unchecked.cuDevicePrimaryCtxRetain(handle := raw.CUcontext(), device)
-    ):
-        return None
-    cu.unchecked.cuDevicePrimaryCtxRelease(device)
-    return handle.value
