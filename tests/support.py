@@ -167,7 +167,9 @@ class Latch:
     """Holds a stream with a kernel that spins on pinned host memory, so that no test depends on timing."""
 
     def __init__(self, ctx):
-        self._ctx = ctx
+        self._home = (
+            rawcuda.shared_context() if ctx._resource.state.is_primary else ctx
+        )  # a test may close ctx
         self.kernels = load(ctx, "timing").kernels
         for name in ("latch", "store", "copy"):  # loading one later could wait for the latch
             self.kernels[name]
@@ -192,6 +194,6 @@ class Latch:
 
     def __exit__(self, *_details):
         self.open()
-        with rawcuda.shared_context().activate():
+        with self._home.activate():
             self._cu.cuCtxSynchronize()
             self._cu.cuMemFreeHost(self._gate)

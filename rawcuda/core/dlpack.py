@@ -12,6 +12,7 @@ from rawcuda.core.values import MisfitError
 
 VERSION = 1, 1
 READ_ONLY, IS_COPIED = 1, 2
+UNORDERED = -1  # in place of a stream: the consumer sees to the order itself
 
 _KINDS = {0: "i", 1: "u", 2: "f", 5: "c", 6: "b"}
 # Types that NumPy lacks. A buffer has each as a record whose one field has the type's name.

@@ -20,7 +20,7 @@ from rawcuda.core.queues import destination
 from rawcuda.core.state import ContextState
 from rawcuda.core.values import DL_CPU, DL_CUDA, Array
 
-_UNORDERED = -1
+_DEFAULT_STREAMS = raw.CU_STREAM_LEGACY, raw.CU_STREAM_PER_THREAD
 
 
 class _Window:
@@ -71,7 +71,9 @@ def to_dlpack(
         raise BufferError(
             f"{buffer._label} is on DLPack device {own_device}, and cannot be shared with {device}"
         )
-    if stream is not None and (device[0] == DL_CPU or not isinstance(stream, int) or stream < _UNORDERED):
+    if stream is not None and (
+        device[0] == DL_CPU or not isinstance(stream, int) or stream < dlpack.UNORDERED
+    ):
         raise BufferError(f"stream is None or, for a CUDA device, -1 or a stream's handle; got {stream!r}")
     is_copied = bool(copy) or device != own_device
     if device[0] == DL_CPU and is_copied:
@@ -85,7 +87,7 @@ def to_dlpack(
     else:
         shared = _copy_of(buffer) if is_copied else buffer
         array = array_over(shared._address, shared._layout, shared.read_only, loan_of(shared))
-        if stream != _UNORDERED:
+        if stream != dlpack.UNORDERED:
             _order_after_ours(shared._resource, stream or raw.CU_STREAM_LEGACY)
     return _capsule(array, device, max_version, is_copied)
 
@@ -98,11 +100,10 @@ def array_interface(buffer: Buffer) -> dict[str, Any]:
     buffer._hold()
     if not hasattr(buffer, "_exported"):
         buffer._exported = loan_of(buffer)
-    _order_after_ours(buffer._resource, stream := destination(state, state))
-    if stream == state.stream:
-        # PyTorch ignores the stream that is named. The default one is ordered with ours, and is never
-        # destroyed.
+    if (stream := destination(state, state)) == state.stream:
+        # PyTorch ignores the stream that is named, and works on this one. Nor is it ever destroyed.
         stream = raw.CU_STREAM_LEGACY
+    _order_after_ours(buffer._resource, stream)
     return {
         "version": 3,
         "data": (buffer._address if layout.nbytes else 0, buffer.read_only),
@@ -133,17 +134,16 @@ def _order_after_ours(user: Resource, consumer: int) -> None:
     with user.use() as cu:
         if waiting.is_capturing(cu, consumer) or waiting.is_idle(state):
             return
-        cu.cuEventCreate(event := raw.CUevent(), raw.CU_EVENT_DISABLE_TIMING)
-        try:
-            with state.streams_lock:
-                for stream, _ in state.streams:
-                    if stream != consumer and not (state.captures and waiting.is_capturing(cu, stream)):
-                        cu.cuEventRecord(event, stream)
-                        cu.cuStreamWaitEvent(consumer, event, 0)
-            for earlier in state.in_flight.last_events():
-                cu.cuStreamWaitEvent(consumer, earlier, 0)
-        finally:
-            cu.unchecked.cuEventDestroy(event)
+        if consumer in _DEFAULT_STREAMS and not state.is_primary:
+            # Each context has its own, and the consumer's are out of our reach.
+            waiting.for_streams(state)
+            return
+        with state.streams_lock:
+            ours = [stream for stream, _ in state.streams if stream != consumer]
+            running = [stream for stream in ours if not (state.captures and waiting.is_capturing(cu, stream))]
+            waiting.order_after(cu, consumer, running)
+        for earlier in state.in_flight.last_events():
+            cu.cuStreamWaitEvent(consumer, earlier, 0)
 
 
 def _capsule(

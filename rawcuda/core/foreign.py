@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import ctypes
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from rawcuda import raw
 from rawcuda.core import dlpack
-from rawcuda.core.allocation import Allocation, pointer_attribute
+from rawcuda.core.allocation import Allocation, driver_range, pointer_attribute
 from rawcuda.core.buffer import Buffer
 from rawcuda.core.collector import collect
 from rawcuda.core.layout import Layout, traits_of
@@ -18,9 +19,7 @@ from rawcuda.core.queues import StreamLike, Submission, destination, queue_for
 from rawcuda.core.state import ContextState
 from rawcuda.core.transfer import Region
 from rawcuda.core.values import DL_CPU, DL_CUDA, DL_MANAGED, DL_PINNED, MisfitError, kind_of
-from rawcuda.core.waiting import is_capturing
-
-_UNORDERED = -1
+from rawcuda.core.waiting import is_capturing, order_after
 
 
 class _Found(NamedTuple):
@@ -49,12 +48,14 @@ def as_buffer(context: Resource, array: object, stream: StreamLike = None) -> Bu
     handle = destination(state, queue_for(context, stream))
     with context.use() as cu:
         collect(state)
-        return _lasting(context, _find(state, array, _UNORDERED if is_capturing(cu, handle) else handle))
+        return _lasting(
+            context, _find(state, array, dlpack.UNORDERED if is_capturing(cu, handle) else handle)
+        )
 
 
 def visit(job: Submission, array: object) -> Buffer:
     """For one piece of work. This is cheaper, and letting go of it waits for nothing."""
-    found = _find(job.state, array, _UNORDERED if job.is_captured else job.stream)
+    found = _find(job.state, array, dlpack.UNORDERED if job.is_captured else job.stream)
     if job.recording:
         return _lasting(job.recording.context, found)
     job.held.append(found.owner)
@@ -86,11 +87,14 @@ def _find(state: ContextState, array: Any, stream: int) -> _Found:
     if kind == DL_CUDA:
         _check_device(state, array, ordinal)
     try:
-        return _from_capsule(array, _capsule_of(array, stream))
+        found = _from_capsule(array, _capsule_of(array, stream))
     except (BufferError, RuntimeError) as error:
         if isinstance(getattr(array, "dtype", None), np.dtype) and array.dtype.names:
             return _from_interface(state, array, stream)  # DLPack has no records
         raise MisfitError(f"got {kind_of(array)} that will not be shared: {error}") from None
+    if found.region.layout.nbytes:
+        _check_context(state, array, found.region.address, is_managed=kind == DL_MANAGED)
+    return found
 
 
 def _capsule_of(array: Any, stream: int) -> object:
@@ -130,40 +134,49 @@ def _from_interface(state: ContextState, array: object, stream: int) -> _Found:
             f"got {kind_of(array)} with a mask, the other byte order, or the ambiguous stream 0"
         )
     if layout.nbytes:
-        if (
-            memory_type := pointer_attribute(state.cu, raw.CU_POINTER_ATTRIBUTE_MEMORY_TYPE, address)
-        ) is None:
-            raise MisfitError(
-                f"got {kind_of(array)} whose memory the driver does not know: {state.cu._explain(address)}"
-            )
-        if memory_type == raw.CU_MEMORYTYPE_DEVICE and not pointer_attribute(
-            state.cu, raw.CU_POINTER_ATTRIBUTE_IS_MANAGED, address
-        ):
-            _check_device(
-                state, array, pointer_attribute(state.cu, raw.CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL, address)
-            )
-    if (theirs := interface.get("stream")) and stream not in (theirs, _UNORDERED):
-        state.cu.cuEventCreate(event := raw.CUevent(), raw.CU_EVENT_DISABLE_TIMING)
-        try:
-            state.cu.cuEventRecord(event, theirs)
-            state.cu.cuStreamWaitEvent(stream, event, 0)
-        finally:
-            state.cu.unchecked.cuEventDestroy(event)
+        _check_memory(state, array, address)
+    if (theirs := interface.get("stream")) and stream not in (theirs, dlpack.UNORDERED):
+        order_after(state.cu, stream, [theirs])
     return _Found(Region(address or 0, layout), bool(is_read_only), array)
 
 
 def _pinned(state: ContextState, array: Any) -> _Found:
     address, layout = array.ctypes.data, Layout.strided(array.shape, array.strides, array.dtype)
     span = layout.extent(address)
-    ends = [
-        pointer_attribute(state.cu, raw.CU_POINTER_ATTRIBUTE_DEVICE_POINTER, end)
-        for end in (span.start, span.stop - 1)
-    ]
-    if ends != [span.start, span.stop - 1] or not array.dtype.isnative:
+    seen_at = pointer_attribute(state.cu, raw.CU_POINTER_ATTRIBUTE_DEVICE_POINTER, span.start)
+    if seen_at != span.start or not array.dtype.isnative:
         raise MisfitError(
             f"got {kind_of(array)} that is not pinned; ctx.upload copies it, and ctx.register pins it"
         )
+    if driver_range(state.cu, span.start).stop < span.stop:
+        raise MisfitError(f"got {kind_of(array)} that is not pinned in one piece; register all of it at once")
     return _Found(Region(address, layout), not array.flags.writeable, array, is_on_the_host=True)
+
+
+def _check_memory(state: ContextState, array: object, address: int) -> None:
+    """An interface, unlike DLPack, does not say where its memory is."""
+    ask = partial(pointer_attribute, state.cu, address=address)
+    if (memory_type := ask(raw.CU_POINTER_ATTRIBUTE_MEMORY_TYPE)) is None:
+        raise MisfitError(
+            f"got {kind_of(array)} whose memory the driver does not know: {state.cu._explain(address)}"
+        )
+    is_managed = bool(ask(raw.CU_POINTER_ATTRIBUTE_IS_MANAGED))
+    if memory_type == raw.CU_MEMORYTYPE_DEVICE and not is_managed:
+        _check_device(state, array, ask(raw.CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL))
+    if memory_type == raw.CU_MEMORYTYPE_DEVICE or is_managed:
+        _check_context(state, array, address, is_managed=is_managed)
+
+
+def _check_context(state: ContextState, array: object, address: int, *, is_managed: bool) -> None:
+    """A library orders its work only within its own context, so from another we would read stale data."""
+    home = pointer_attribute(state.cu, raw.CU_POINTER_ATTRIBUTE_CONTEXT, address)
+    # Pooled and mapped memory is in no context. The CUDA runtime, which most libraries use, is in the
+    # primary.
+    if home != state.handle and not (state.is_primary and (is_managed or not home)):
+        theirs = "Context.current() while that one is current" if state.is_primary else "rawcuda.Context()"
+        raise MisfitError(
+            f"got {kind_of(array)} of another context, whose work cannot be ordered with ours; use {theirs}"
+        )
 
 
 def _check_device(state: ContextState, array: object, ordinal: int | None) -> None:

@@ -207,5 +207,5 @@ def pointer_advice(value: object) -> str:
     elif isinstance(value, list | Compound):
         advice = "; ctx.upload_tree() puts a structure on the device, and ctx.upload() an array"
     elif isinstance(value, np.ndarray | bytes):
-        advice = "; ctx.upload() puts it on the device"
+        advice = "; ctx.upload() puts it on the device, and ctx.as_buffer() shares pinned memory"
     return f"got {kind_of(value)}{advice}"

@@ -71,6 +71,17 @@ def for_streams(
             cu.unchecked.cuEventDestroy(event)
 
 
+def order_after(cu: raw.Api, stream: int, others: Collection[int]) -> None:
+    """Hold a stream's later work back until the others' work so far is done. The host does not wait."""
+    cu.cuEventCreate(event := raw.CUevent(), raw.CU_EVENT_DISABLE_TIMING)
+    try:
+        for other in others:
+            cu.cuEventRecord(event, other)
+            cu.cuStreamWaitEvent(stream, event, 0)
+    finally:
+        cu.unchecked.cuEventDestroy(event)
+
+
 def for_context(state: ContextState) -> bool:
     """Wait for other libraries' streams too. False if a capture forbids that."""
     with state.capture_lock:

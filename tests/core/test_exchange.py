@@ -16,6 +16,7 @@ from rawcuda.core import dlpack, export
 from rawcuda.core.layout import Layout
 from tests.support import (
     ROOT,
+    Latch,
     in_child,
     in_thread,
     is_allocated,
@@ -23,6 +24,7 @@ from tests.support import (
     needs_package,
     once,
     only_cpu,
+    only_gpu,
     refused,
 )
 
@@ -180,6 +182,34 @@ def test_bad_producers_are_named(ctx):
     ]:
         with refused(rawcuda.ArgumentError, message):
             ctx.as_buffer(array)
+
+
+def test_an_array_of_another_context_is_refused(ctx, other_ctx, foreign):
+    for memory in (ctx.upload(GRID), ctx.create_pool().upload(GRID), ctx.alloc_managed(1, np.int8)):
+        with refused(rawcuda.ArgumentError, "cannot be ordered with ours; use rawcuda.Context()"):
+            other_ctx.as_buffer(foreign(memory))
+        assert other_ctx.admit(ctx.as_buffer(foreign(memory))).address == memory.address
+    theirs = foreign(other_ctx.upload(GRID))
+    with refused(rawcuda.ArgumentError, "cannot be ordered with ours; use Context.current()"):
+        ctx.as_buffer(theirs)
+    with other_ctx.activate(), rawcuda.Context.current() as borrowed:
+        assert np.array_equal(borrowed.as_buffer(theirs).download(), GRID)
+
+
+def test_a_borrowed_primary_context_is_known_for_it(cu, spy):
+    with rawcuda.shared_context().activate(), rawcuda.Context.current(driver=spy) as borrowed:
+        assert borrowed.as_buffer(ByInterface(borrowed.create_pool().upload(GRID))).shape == GRID.shape
+
+
+@only_gpu
+@pytest.mark.parametrize("protocol", ["DLPack", "interface"])
+def test_a_private_contexts_work_is_done_before_a_default_stream_gets_its_buffer(other_ctx, protocol):
+    cell = other_ctx.upload(np.int32([0]))
+    with Latch(other_ctx) as latch:
+        latch.hold()
+        threading.Timer(0.05, latch.open).start()
+        cell.__dlpack__(stream=1) if protocol == "DLPack" else cell.__cuda_array_interface__
+        assert other_ctx.stream.is_done()
 
 
 def test_work_on_a_foreign_stream_is_waited_for(ctx, latch, their_stream):

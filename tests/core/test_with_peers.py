@@ -3,7 +3,7 @@
 from tests.support import in_child, needs_package, only_gpu
 
 COMMON = """
-        import gc, weakref
+        import gc, threading, weakref
         ctx = rawcuda.Context()
         scale = ctx.load("ptx/vector.ptx").kernels["scale"]
         grid = np.arange(24, dtype=np.float32).reshape(4, 6)
@@ -115,6 +115,16 @@ def test_cupy(cu):
         del shared, buffer
         ctx.synchronize()
         assert not is_allocated(address)
+
+        with rawcuda.Context.create() as private, Latch(private) as latch:
+            with refused(rawcuda.ArgumentError, "of another context"):
+                private.as_buffer(array)
+            cell = private.upload(np.int32([0]))
+            cupy.from_dlpack(cell).copy()
+            latch.hold()
+            once(latch.kernels["store"], cell, 6)
+            threading.Timer(0.1, latch.open).start()
+            assert cupy.from_dlpack(cell).copy() == 6
         cupy.kept = cupy.from_dlpack(ctx.upload(grid))
     """
     )
