@@ -70,7 +70,8 @@ def open_handle(context: Resource, data: bytes) -> Buffer:
             cu.cuIpcOpenMemHandle(base := raw.CUdeviceptr(), handle, raw.CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS)
         except CudaError as error:
             raise error._reworded(
-                f"{error}. Has process {process} ended, or closed the buffer? A Keeper outlives both"
+                f"{error}. Has process {process} ended, or closed the buffer? A Keeper outlives both. "
+                "Only one context of this process can open its handles"
             ) from None
         close = partial(context.state.call, cu.cuIpcCloseMemHandle, base.value)
         address = base.value + offset

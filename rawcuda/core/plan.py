@@ -11,7 +11,8 @@ from rawcuda.core.layout import Layout
 
 HOST, DEVICE = raw.CU_MEMORYTYPE_HOST, raw.CU_MEMORYTYPE_DEVICE
 
-_MAX_PITCH = 2**31 - 1
+_MAX_PITCH = 2**31 - 1  # CU_DEVICE_ATTRIBUTE_MAX_PITCH
+_REFUSAL = [raw.CUDA_ERROR_INVALID_VALUE]
 _LETTERS = {HOST: "H", DEVICE: "D"}
 
 
@@ -77,20 +78,23 @@ class Plan:
     def is_one_rectangle(self) -> bool:
         return not self._outer and self.planes is _NO_AXIS
 
-    def run(self, cu: raw.Api) -> None:
-        """Copy to or from the host, and wait."""
+    def run(self, cu: raw.Api, *, may_refuse: bool = False) -> bool:
+        """Copy to or from the host, and wait. With `may_refuse`, False if the driver will not."""
         for start in self.starts():
             name, arguments = self.call(*start, self.rows.length)
-            getattr(cu, "cuMemcpy2DUnaligned" if name == "cuMemcpy2D" else name)(*arguments)
+            name = "cuMemcpy2DUnaligned" if name == "cuMemcpy2D" else name
+            if not cu._succeeds(name, *arguments, unless=_REFUSAL if may_refuse else ()):
+                return False
         if self.to_side == DEVICE:
             # A copy from pageable memory returns once it is staged, which may be before it has arrived.
             cu.cuStreamSynchronize(None)
+        return True
 
     def queue(self, cu: raw.Api, stream: int, *, may_refuse: bool = False) -> bool:
-        refusals = [raw.CUDA_ERROR_INVALID_VALUE] if may_refuse and self.rows.length > 1 else []
+        refusal = _REFUSAL if may_refuse and self.rows.length > 1 else ()
         calls = (self.call(*start, self.rows.length) for start in self.starts())
         return all(
-            cu._succeeds(f"{name}Async", *arguments, stream, unless=refusals) for name, arguments in calls
+            cu._succeeds(f"{name}Async", *arguments, stream, unless=refusal) for name, arguments in calls
         )
 
     def call(self, to: int, start: int, height: int) -> tuple[str, tuple[Any, ...]]:

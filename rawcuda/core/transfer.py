@@ -1,6 +1,9 @@
 """Copies and fills for any layout, in as few driver calls as it allows.
 
 Each function is called with the context current and the memory held.
+
+The driver refuses a copy that starts in pinned memory and runs out of it, as with an array of which a part is
+registered. One that waits is then made through a spare array.
 """
 
 from __future__ import annotations
@@ -10,13 +13,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from rawcuda import raw
 from rawcuda.core import waiting
 from rawcuda.core.layout import Layout
 from rawcuda.core.plan import DEVICE, HOST, End, Plan
 from rawcuda.core.queues import Submission
 from rawcuda.core.state import ContextState
 from rawcuda.core.values import Array
-from rawcuda.errors import ArgumentError
+from rawcuda.errors import ArgumentError, CudaError
 
 # Below this, the driver's own way with pageable memory is the quicker.
 LEAST_STAGED_BYTES = 32 << 20
@@ -34,9 +38,8 @@ class Region(NamedTuple):
 def write(state: ContextState, target: Region, array: Array) -> None:
     """Copy an array of the target's shape and dtype, after all our queued work, and wait for it."""
     waiting.for_streams(state)
-    if array.size:
-        array, plan = _upward(target, array)
-        _carry_out(state, plan, array)
+    if array.size and not _carry_out(state, *_upward(target, array), may_refuse=True):
+        _carry_out(state, *_upward(target, array.copy()))
 
 
 def read(state: ContextState, source: Region, out: Array | None = None) -> Array:
@@ -51,8 +54,8 @@ def read(state: ContextState, source: Region, out: Array | None = None) -> Array
             if layout.is_contiguous
             else _arranged_like(layout)
         )
-    if array.size:
-        _carry_out(state, _downward(source, array), array)
+    if array.size and not _carry_out(state, array, _downward(source, array), may_refuse=array is out):
+        array = read(state, source)
     if out is None:
         return array.copy(layout.order) if min(array.strides, default=0) < 0 else array
     if array is not out:
@@ -67,8 +70,7 @@ def queue_write(job: Submission, target: Region, array: Array) -> None:
             raise ArgumentError(
                 f"a graph reads the array anew at each launch, so it must be laid out as {target.layout} is"
             )
-        job.held.append(arranged)
-        plan.queue(job.state.cu, job.stream)
+        _queue(job, arranged, plan)
 
 
 def queue_read(job: Submission, source: Region, out: Array) -> None:
@@ -77,8 +79,7 @@ def queue_read(job: Submission, source: Region, out: Array) -> None:
             f"a queued download needs an array with no gaps, whose axes run as {source.layout}'s do"
         )
     if out.size:
-        job.held.append(out)
-        _downward(source, out).queue(job.state.cu, job.stream)
+        _queue(job, out, _downward(source, out))
 
 
 def copy(state: ContextState, target: Region, source: Region, stream: int) -> None:
@@ -160,13 +161,25 @@ def _downward(source: Region, array: Array) -> Plan:
     return Plan(layout, End(HOST, array.ctypes.data), End(DEVICE, source.address), source.layout.strides)
 
 
-def _carry_out(state: ContextState, plan: Plan, array: Array) -> None:
+def _carry_out(state: ContextState, array: Array, plan: Plan, *, may_refuse: bool = False) -> bool:
     if array.nbytes >= LEAST_STAGED_BYTES:
         from rawcuda.core.staging import try_staged
 
         if try_staged(state, plan, array):
-            return
-    plan.run(state.cu)
+            return True
+    return plan.run(state.cu, may_refuse=may_refuse)
+
+
+def _queue(job: Submission, array: Array, plan: Plan) -> None:
+    job.held.append(array)
+    try:
+        plan.queue(job.state.cu, job.stream)
+    except CudaError as error:
+        if error.code == raw.CUDA_ERROR_INVALID_VALUE:
+            raise error._reworded(
+                f"{error}. A queued copy needs its array pinned in one piece, or not at all"
+            ) from None
+        raise
 
 
 def _runs_like(layout: Layout, array: Array) -> bool:

@@ -178,6 +178,22 @@ def test_registering_an_array(ctx):
             ctx.register(bad)
 
 
+def test_an_array_that_is_only_partly_pinned(ctx):
+    array = noise(300, 100)
+    expected = array.copy()
+    with ctx.register(array[:100]), ctx.register(array[200:]):
+        for pitched in (False, True):
+            buffer = ctx.upload(array, pitched=pitched)
+            array[:] = 0
+            assert np.array_equal(buffer.download(out=array), expected)
+        for call in (buffer.write_async, buffer.download_async):
+            with refused(rawcuda.CudaError, "needs its array pinned in one piece, or not at all"):
+                call(array)
+        with refused(rawcuda.ArgumentError, "is not pinned in one piece; register all of it at once"):
+            ctx.as_buffer(array)
+        assert ctx.as_buffer(array[:0]).shape == (0, 100)
+
+
 def test_a_registered_array_lives_until_it_is_surely_unregistered(cu):
     spy, arrays = Spy(cu.driver), [np.zeros(1 << 16), np.zeros(1 << 16)]
     watched = [weakref.ref(array) for array in arrays]
@@ -228,6 +244,10 @@ def test_an_ipc_handle_keeps_its_offset(ctx, debugged, debug):
     printed = in_child(f"""
         rows, column = map(rawcuda.shared_context().open_ipc, {handles!r})
         print(rows[0].download(), column.download())
+        with refused(rawcuda.CudaError, "Only one context of this process can open its handles"):
+            rawcuda.Context.create().open_ipc({handles[0]!r})
+        lent = type("Lent", (), {{"__cuda_array_interface__": rows.__cuda_array_interface__}})()
+        assert rawcuda.shared_context().as_buffer(lent).address == rows.address
         column.close()
         rows[0].fill(-1)
         rows.close()
