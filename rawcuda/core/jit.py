@@ -90,9 +90,10 @@ def _mismatch(device: Device, image: Source | Binary, status: int) -> str | None
         ).format(*device._cu.version)
     if status == raw.CUDA_ERROR_NO_BINARY_FOR_GPU and isinstance(image, Binary):
         return f"it has no code for this device: {ours}. Compile to PTX, or with -arch=sm_{major}{minor}"
-    if isinstance(image, Source) and (target := re.search(r"\.target\s+(sm_(\d{1,4})(a?))", image.code)):
+    if isinstance(image, Source) and (target := re.search(r"\.target\s+(sm_(\d{1,4})([af]?))", image.code)):
         wanted, have = int(target[2]), major * 10 + minor
-        if wanted > have or (target[3] and wanted != have):
+        # The suffix `a` binds it to one architecture, and `f` to one family.
+        if wanted > have or {"a": wanted != have, "f": wanted // 10 != major}.get(target[3]):
             return f"it targets {target[1]}, and {ours}. Compile with -arch=compute_{have} or lower"
     return None
 

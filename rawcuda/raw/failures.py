@@ -40,7 +40,11 @@ _FORKED = (
     "CUDA was started in the parent process, and does not survive a fork; "
     "start this process with multiprocessing's 'spawn' method"
 )
+_COMPUTE_MODE = (
+    "The device's compute mode may forbid a context, or another process may have it; see nvidia-smi"
+)
 _ADVICE = {
+    constants.CUDA_ERROR_DEVICE_UNAVAILABLE: _COMPUTE_MODE,
     constants.CUDA_ERROR_NOT_INITIALIZED: "Call cuInit(0) first",
     constants.CUDA_ERROR_INVALID_CONTEXT: "Raw calls need a current context; see `Context.activate`",
     constants.CUDA_ERROR_NO_DEVICE: f"Check nvidia-smi and CUDA_VISIBLE_DEVICES. {WITHOUT_A_GPU}",
@@ -53,6 +57,7 @@ _ABOUT_ADDRESSES = (
     constants.CUDA_ERROR_NOT_FOUND,
     constants.CUDA_ERROR_HOST_MEMORY_NOT_REGISTERED,
 )
+_CONTEXT_MAKERS = ("cuCtxCreate", "cuDevicePrimaryCtxRetain")
 _LOG_LINE = r"(?m)^\[[^]]*\]\[(?P<thread>\d+)\]\[\w+\]\[\w\] (?P<text>.*)$"
 
 
@@ -91,6 +96,8 @@ class Failures:
         advice = self._fault_advice(summary) if status in STICKY else _ADVICE.get(status)
         if status in _ABOUT_ADDRESSES:
             advice = self.explainer.of_call(self._api, declaration, arguments)
+        if status == constants.CUDA_ERROR_UNKNOWN and declaration.symbol in _CONTEXT_MAKERS:
+            advice = _COMPUTE_MODE
         kind = OutOfMemoryError if status == constants.CUDA_ERROR_OUT_OF_MEMORY else CudaError
         return kind(f"{summary}. {advice}" if advice else summary, status, name)
 

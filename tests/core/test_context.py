@@ -181,3 +181,14 @@ def test_the_owning_layer_needs_nothing_after_cuda_12_0(spy):
         once(module.kernels["add_to_current"], 2, stream=stream)
         assert stream.record().milliseconds_since(start) >= 0
         assert data.download()[0, 0] == 3
+
+
+@pytest.mark.parametrize("status", [raw.CUDA_ERROR_UNKNOWN, raw.CUDA_ERROR_DEVICE_UNAVAILABLE])
+def test_a_context_that_the_compute_mode_forbids(spy, status):
+    for symbol, make in [
+        ("cuDevicePrimaryCtxRetain", rawcuda.Context),
+        ("cuCtxCreate", rawcuda.Context.create),
+    ]:
+        spy.fail_once(symbol, status)
+        with refused(rawcuda.CudaError, "compute mode may forbid a context"):
+            make(driver=spy)

@@ -2,11 +2,13 @@ import ctypes
 import os
 import shutil
 import subprocess
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 import rawcuda
+from rawcuda.core import jit
 from rawcuda.core.image import identify, read_source
 from tests.ptx.test_parser import BANNER
 from tests.support import HEADER, KERNELS, load, needs_program, once, only_gpu, only_linux, refused
@@ -79,6 +81,22 @@ def test_ptx_from_the_future(ctx, cu):
     if ctx.device.compute_capability < (12, 0) and cu.version >= (12, 8):
         with refused(rawcuda.CudaError, f"it targets sm_120, and {ctx.device.name} is sm_"):
             ctx.load(TEXT.replace(".version 8.0", ".version 8.7").replace("sm_50", "sm_120").encode())
+
+
+@pytest.mark.parametrize(
+    ("target", "capability", "fits"),
+    [
+        ("sm_100f", (10, 3), True),
+        ("sm_100f", (12, 0), False),
+        ("sm_100a", (10, 3), False),
+        ("sm_100", (12, 0), True),
+    ],
+)
+def test_targets_that_are_bound_to_an_architecture_or_a_family(target, capability, fits):
+    device = SimpleNamespace(compute_capability=capability, name="the GPU")
+    image = identify("k.ptx", TEXT.replace("sm_50", target).encode())
+    cause = jit._mismatch(device, image, rawcuda.raw.CUDA_ERROR_INVALID_PTX)
+    assert cause is None if fits else cause.startswith(f"it targets {target}, and the GPU is sm_1")
 
 
 def test_what_is_no_image(ctx, tmp_path):
