@@ -188,13 +188,20 @@ def allocate(context: Resource, layout: Layout, pitched: bool) -> Allocation:
             address, pitch, width = raw.CUdeviceptr(), c_size_t(), layout.row_bytes
             with_room(state, layout, partial(cu.cuMemAllocPitch, address, pitch, width, nbytes // width, 16))
             return Allocation(context, address.value, layout.with_pitch(pitch.value), owned=True)
-        if not (block := reclaim(state, nbytes)):
-            # The driver refuses 0 bytes. With one, an empty buffer has an address like any other.
-            with_room(state, layout, partial(cu.cuMemAlloc, address := raw.CUdeviceptr(), nbytes or 1))
-            block = address.value
-        memory = Allocation(context, block, layout, owned=True)
-        memory._release.block = block
-        return memory
+        return own_block(context, reclaim(state, nbytes) or new_block(state, layout), layout)
+
+
+def new_block(state: ContextState, layout: Layout) -> int:
+    """The context is current."""
+    # The driver refuses 0 bytes. With one, an empty buffer has an address like any other.
+    with_room(state, layout, partial(state.cu.cuMemAlloc, address := raw.CUdeviceptr(), layout.nbytes or 1))
+    return address.value
+
+
+def own_block(context: Resource, address: int, layout: Layout) -> Allocation:
+    memory = Allocation(context, address, layout, owned=True)
+    memory._release.block = address
+    return memory
 
 
 def checked_size(layout: Layout) -> int:

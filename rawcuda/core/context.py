@@ -9,8 +9,6 @@ from ctypes import c_size_t
 from functools import partial
 from typing import TYPE_CHECKING, Self
 
-import numpy as np
-
 from rawcuda import raw
 from rawcuda.core import allocation, waiting
 from rawcuda.core.attributes import Limits
@@ -19,14 +17,15 @@ from rawcuda.core.collector import collect
 from rawcuda.core.device import Device, devices, primary_handle
 from rawcuda.core.image import identify, read_source
 from rawcuda.core.jit import JitOptions
-from rawcuda.core.layout import Layout, Order, ShapeLike, layout_of_array
+from rawcuda.core.layout import Layout, Order, ShapeLike
 from rawcuda.core.lifetime import Owner, Resource
 from rawcuda.core.module import Module
 from rawcuda.core.queues import StreamLike
 from rawcuda.core.resident import Resident
 from rawcuda.core.state import ContextState
 from rawcuda.core.stream import Stream, create_stream, wrap_stream
-from rawcuda.core.values import array_of, blame, device_dtype, kind_of, typed_array
+from rawcuda.core.upload import upload
+from rawcuda.core.values import kind_of
 from rawcuda.errors import ArgumentError, CudaError
 
 if TYPE_CHECKING:
@@ -130,25 +129,7 @@ class BaseContext(Owner[Resource]):
         self, array: object, dtype: DTypeLike | None = None, *, order: Order = "C", pitched: bool = False
     ) -> Buffer:
         """A buffer with a copy of an array. Python numbers and lists need a `dtype`."""
-        if (
-            type(array) is np.ndarray
-            and dtype is None
-            and order == "C"
-            and array.dtype.kind in "biufc"
-            and array.dtype.isnative
-        ):
-            content, layout = array, layout_of_array(array.shape, array.dtype)
-        else:
-            with blame("upload"):
-                content = typed_array(array) if dtype is None else array_of(array, device_dtype(dtype))
-            layout = Layout.packed(content.shape, content.dtype, order)
-        buffer = Buffer(allocation.allocate(self._resource, layout, pitched))
-        try:
-            buffer.write(content)
-        except BaseException as error:
-            buffer.__exit__(type(error))
-            raise
-        return buffer
+        return upload(self._resource, array, dtype, order, pitched)
 
     def lookup(self, address: int | float) -> Buffer:
         """The whole live buffer that contains an address, given as an int or an exact float."""

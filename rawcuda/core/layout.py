@@ -185,8 +185,9 @@ def traits_of(layout: Layout) -> Traits:
 
 
 @lru_cache(maxsize=1024)
-def layout_of_array(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Layout:
-    return Layout.packed(shape, dtype)
+def layout_of_array(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Layout | None:
+    """None unless its elements are plain numbers, which go to a device as they are."""
+    return Layout.packed(shape, dtype) if dtype.kind in "biufc" and dtype.isnative else None
 
 
 @lru_cache(maxsize=256)  # NumPy takes microseconds to name a dtype

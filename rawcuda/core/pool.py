@@ -22,7 +22,7 @@ from rawcuda.core.layout import Layout, ShapeLike, traits_of
 from rawcuda.core.lifetime import Lease, Owner, Resource
 from rawcuda.core.queues import Queue, StreamLike, queue_for
 from rawcuda.core.state import ContextState
-from rawcuda.core.values import array_of, blame, device_dtype, typed_array
+from rawcuda.core.upload import content_of, filled
 from rawcuda.core.virtual import location_of
 from rawcuda.core.waiting import for_streams
 from rawcuda.errors import ArgumentError, DriverError, OutOfMemoryError
@@ -257,11 +257,8 @@ class Pool(Owner[Reservoir]):
 
     def upload(self, array: object, dtype: DTypeLike | None = None) -> Buffer:
         """A buffer with a copy of an array. Python numbers and lists need a `dtype`."""
-        with blame("upload"):
-            content = typed_array(array) if dtype is None else array_of(array, device_dtype(dtype))
-        buffer = self.alloc(content.shape, content.dtype)
-        buffer.write(content)
-        return buffer
+        content = content_of(array, dtype)
+        return filled(self.alloc(content.shape, content.dtype), content)
 
     def trim(self) -> None:
         """Wait for the pool's stream, and give all the memory that no buffer has back to the device."""

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from rawcuda.core.state import ContextState
 from rawcuda.core.transfer import LEAST_STAGED_BYTES
 from rawcuda.core.values import Array
 from rawcuda.core.waiting import is_idle
@@ -38,11 +39,13 @@ def write(buffer: Buffer, array: object) -> bool:
         and is_idle(state)
     ):
         return False
-    calls, stream = state.calls, state.ready_stream
+    return send(state, buffer._address, array, nbytes) and not state.calls.wait(state.ready_stream)
+
+
+def send(state: ContextState, address: int, array: Array, nbytes: int) -> bool:
+    """Start a copy on the context's own stream. The caller waits for it."""
     source = array.tobytes() if nbytes <= _MOST_COPIED_BYTES else _start_of(array)
-    return not (
-        calls.to_device(_ready(buffer._address), source, _ready(nbytes), stream) or calls.wait(stream)
-    )
+    return not state.calls.to_device(_ready(address), source, _ready(nbytes), state.ready_stream)
 
 
 def read(buffer: Buffer) -> Array | None:
