@@ -26,6 +26,13 @@ settings.load_profile("quick")
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
+@pytest.fixture(autouse=True, scope="module")
+def _keep_collections_quick():
+    """Many tests collect garbage, which takes seconds if it has to visit all that earlier ones left."""
+    gc.collect()
+    gc.freeze()
+
+
 @pytest.fixture(autouse=True)
 def _forget_spent_drivers():
     """`explain` asks every driver that was ever loaded, and the tests make a thousand."""

@@ -84,10 +84,10 @@ def environment(**extra):
     return os.environ | {"PYTHONPATH": search_path} | extra
 
 
-def python(*arguments, cwd=ROOT, **variables):
+def python(*arguments, cwd=ROOT, timeout=120, **variables):
     command = [sys.executable, *arguments]
     return subprocess.run(
-        command, env=environment(**variables), cwd=cwd, capture_output=True, text=True, timeout=120
+        command, env=environment(**variables), cwd=cwd, capture_output=True, text=True, timeout=timeout
     )
 
 

@@ -72,15 +72,10 @@ def sabotaged(cu, nth):
 
 
 def test_a_failure_at_each_driver_call_leaves_nothing_behind(cu):
-    gc.collect()
-    gc.freeze()  # so that each of many collections is quick
-    try:
-        outcomes = []
-        while (outcome := sabotaged(cu, len(outcomes) + 1))[0]:
-            outcomes.append(outcome)
-            assert current_context(cu) is None, outcome
-    finally:
-        gc.unfreeze()
+    outcomes = []
+    while (outcome := sabotaged(cu, len(outcomes) + 1))[0]:
+        outcomes.append(outcome)
+        assert current_context(cu) is None, outcome
     assert len({symbol for symbol, _ in outcomes}) > 40
     assert [(nth, *outcome) for nth, outcome in enumerate([*outcomes, outcome], 1) if outcome[1]] == []
 

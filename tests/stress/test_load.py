@@ -46,7 +46,8 @@ def test_32_threads_launch_allocate_and_close_at_once(ctx, on_gpu):
 def test_memory_stays_flat(on_gpu):
     """The CPU driver does a hundredth of it, unless RAWCUDA_TEST_AT_FULL_SIZE is set."""
     share = 1 if on_gpu or os.environ.get("RAWCUDA_TEST_AT_FULL_SIZE") else 100
-    printed = in_child(f"""
+    printed = in_child(
+        f"""
         import gc
         ctx = rawcuda.Context()
         store, pool = load(ctx, "timing").kernels["store"], ctx.create_pool()
@@ -70,7 +71,9 @@ def test_memory_stays_flat(on_gpu):
 
         before = run(2000, 10_000)
         print(*run(1_000_000 // {share}, 100_000 // {share}) - before, x.download()[0])
-    """)
+    """,
+        timeout=3600 if share == 1 else 120,
+    )
     objects, host_bytes, device_bytes, releases, last = map(int, printed.split())
     assert (device_bytes, releases, last) == (0, 0, 500_000 // share - 1)
     assert objects < 500
