@@ -6,13 +6,16 @@ import difflib
 import importlib
 import inspect
 import os
+import re
 from pathlib import Path
 from unittest import mock
 
 import pytest
 
-from rawcuda import cli
+from rawcuda import cli, trees
+from rawcuda.debug.mode.options import Options
 from rawcuda.server.session import METHODS
+from tests.support import ROOT
 from tools import surface
 
 PINNED = Path(__file__).with_name("public_surface.txt")
@@ -64,6 +67,32 @@ def server_lines():
         yield f"JSON-RPC {name}({', '.join(str(p.replace(annotation=p.empty)) for p in parameters)})"
 
 
+def other_lines():
+    """Names that are reached by no import: settings, the pytest plugin, vector types, and the clients."""
+    package = ROOT / "rawcuda"
+    sources = "".join(path.read_text() for pattern in ("*.py", "*.m") for path in package.rglob(pattern))
+    plugin, header = (
+        (package / "pytest_plugin.py").read_text(),
+        (package / "include/rawcuda_keeper.h").read_text(),
+    )
+    octave = (package / "octave/+rawcuda/Gpu.m").read_text().partition("methods (Access = private)")[0]
+    scalars = [sign + name for name in ("char", "short", "int", "long", "longlong") for sign in ("", "u")]
+    vectors = [f"{name}{lanes}" for name in (*scalars, "half", "float", "double") for lanes in range(1, 5)]
+    vectors += [f"{name}4_{n}a" for name in (*scalars, "float", "double") for n in (16, 32)]
+    names = {
+        "environment": re.findall(r"\bRAWCUDA_[A-Z_]+", sources),
+        "debug option": Options._fields,
+        "pytest": re.findall(r"--rawcuda-\w+|(?<=def )rawcuda_\w+", plugin),
+        "vector types": [" ".join(name for name in vectors if hasattr(trees, name))],
+        "Octave": re.findall(r"function (?:\w+ = )?(\w+ \(.*\))", octave),
+        "C": re.findall(r"(?m)^(?:static inline )?(\w+ rawcuda_\w+\(.*\)|enum .*[A-Z] = \d+ });$", header),
+        "C rawcuda_entry": re.findall(
+            r"(?m)^    (\S+ [a-z_]*[a-z](?:\[\d+\])?);", header.partition("} rawcuda_entry")[0]
+        ),
+    }
+    return [f"{kind}: {name}" for kind, found in names.items() for name in dict.fromkeys(found)]
+
+
 def current_lines():
     python = [line for module, entries in surface.walk() for line in python_lines(module.__name__, entries)]
     modules = [f"import {name}" for name in surface.MODULES]
@@ -72,6 +101,7 @@ def current_lines():
         *sorted(python),
         *sorted(command_lines("$ rawcuda", main_parser())),
         *sorted(server_lines()),
+        *sorted(other_lines()),
     ]
 
 

@@ -31,7 +31,10 @@ _SCALARS = {
     "float": "float32",
     "double": "float64",
 }
-_VECTOR = re.compile(r"(u?)(char|short|int|long|longlong|float|double|__half|half)([1-4])(?:_(?:16|32)a)?")
+# Only CUDA's own. A `half4` is some user's struct, whose layout is unknown.
+_VECTOR = re.compile(
+    r"(u?(char|short|int|long|longlong)|float|double)[1-4]|(u?long|u?longlong|double)4_(16|32)a|(__)?half2"
+)
 _QUALIFIERS = {"const", "volatile", "restrict", "__restrict", "__restrict__", "__grid_constant__", "struct"}
 _TYPE_WORDS = {"signed", "unsigned", "char", "short", "int", "long"}
 
@@ -57,7 +60,8 @@ class CxxType(NamedTuple):
             return 8
         if self.scalar is None:
             return 1
-        return self.scalar.itemsize if self.lanes == 3 else min(self.base_bytes or 1, 16)
+        most = 32 if self.base.endswith("_32a") else 16
+        return self.scalar.itemsize if self.lanes == 3 else min(self.base_bytes or 1, most)
 
 
 def read_type(text: str) -> CxxType:
@@ -77,9 +81,9 @@ def read_type(text: str) -> CxxType:
 
     lanes = 0
     scalar = _SCALARS.get(name)
-    if vector := _VECTOR.fullmatch(name):
-        lane = vector[2].replace("longlong", "long long")
-        scalar, lanes = vector[1] + _SCALARS[lane], int(vector[3])
+    if _VECTOR.fullmatch(name):
+        sign, lane, count = re.findall(r"(u?)(\D+)(\d)", name)[0]
+        scalar, lanes = sign + _SCALARS[lane.replace("longlong", "long long")], int(count)
     if "double" in words and "long" in words:
         scalar = None
     return CxxType(text, name, stars, np.dtype(scalar) if scalar in np.sctypeDict else None, lanes)

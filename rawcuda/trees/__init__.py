@@ -5,7 +5,7 @@
         weights: Array[np.float32, 3]
         next: Pointer["Node"]
 
-CUDA's vector types, from `char1` to `double4`, are attributes of this module.
+CUDA's vector types, from `char1` to `double4_32a`, are attributes of this module.
 """
 
 from typing import Any

@@ -129,7 +129,7 @@ def layout(struct: type[Struct]) -> StructLayout:
 
 
 def vector_type(name: str) -> Numbers | None:
-    cxx = read_type(name) if name.isalnum() else None
+    cxx = read_type(name) if name.isidentifier() else None
     if cxx is None or cxx.scalar is None or not cxx.lanes:
         return None
     return Numbers(name, cxx.scalar, (cxx.lanes,), cxx.target_alignment)

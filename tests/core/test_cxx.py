@@ -1,6 +1,7 @@
 import pytest
 
 import rawcuda
+from rawcuda import trees
 from rawcuda.core.cxx import read_parameter_list, read_type
 from tests.support import refused
 
@@ -21,6 +22,9 @@ from tests.support import refused
         ("uchar4", 0, "uint8", 4),
         ("ulonglong2*", 1, "uint64", 2),
         ("__half2", 0, "float16", 2),
+        ("ulonglong4_32a", 0, "uint64", 4),
+        ("half4", 0, None, 0),
+        ("ufloat2", 0, None, 0),
         ("long double", 0, None, 0),
         ("Span<float*, 3> span", 0, None, 0),
         ("(anonymous namespace)::Node*", 1, None, 0),
@@ -34,6 +38,11 @@ def test_types(text, stars, scalar, lanes):
         scalar,
         lanes,
     )
+
+
+def test_the_alignment_that_a_vectors_name_states():
+    names = ["double4", "double4_16a", "double4_32a"]
+    assert [getattr(trees, name).alignment for name in names] == [16, 16, 32]
 
 
 def test_parameter_lists():
