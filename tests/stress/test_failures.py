@@ -108,21 +108,20 @@ def test_ctrl_c_at_random_moments(cu):
             with rawcuda.Context() as ctx:
                 workout(ctx)
 
-        interrupted = 0
-        for program, count in [(brief, 150), (lambda: target.write(target.download()), 20)]:
+        for program, interruptions in [(brief, 120), (lambda: target.write(target.download()), 15)]:
             program()
-            start = time.perf_counter()
-            program()
-            usual = time.perf_counter() - start
-            for _ in range(count):
+            usual = 60  # until a run has been timed
+            while interruptions:
+                start = time.perf_counter()
                 try:
-                    signal.setitimer(signal.ITIMER_REAL, chance.uniform(1e-6, usual))
+                    signal.setitimer(signal.ITIMER_REAL, chance.uniform(1e-6, 1.2 * usual))
                     program()
                     signal.setitimer(signal.ITIMER_REAL, 0)
+                    usual = time.perf_counter() - start
                 except KeyboardInterrupt:
-                    interrupted += 1
+                    interruptions -= 1
                 gc.collect(1)
             program()
-        print(interrupted > 50, np.array_equal(target.download(), large))
+        print(np.array_equal(target.download(), large))
     """)
-    assert printed == "True True\n"
+    assert printed == "True\n"
