@@ -45,8 +45,7 @@ def array_over(address: int, layout: Layout, read_only: bool, held: object) -> A
 def loan_of(buffer: Buffer) -> object:
     """Keeps the memory, what it points to, and its context, through any close.
 
-    Once it is dropped they go only after a wait for the whole context, since the borrower has streams of its
-    own.
+    Once it is dropped they go only after a wait for the whole context: the borrower has its own streams.
     """
     memory = buffer._resource
     with buffer._use():
@@ -154,6 +153,8 @@ def _capsule(
     capsule = carrier.__dlpack__(max_version=max_version)
     tensor, versioned = dlpack.inside(capsule)
     tensor.device_type, tensor.device_id = device
+    if device[0] == DL_CUDA and not array.size:  # as dlpack.h asks
+        tensor.data = None
     if code is not None:
         tensor.code = code
         if versioned:  # the 8-bit floats came with 1.1

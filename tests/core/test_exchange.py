@@ -1,6 +1,4 @@
-"""DLPack, the CUDA array interface and the stream protocol, against stand-ins that follow their
-specifications.
-"""
+"""DLPack, the CUDA array interface and the stream protocol, against stand-ins that follow the specs."""
 
 import ctypes
 import gc
@@ -85,7 +83,7 @@ def test_import_keeps_the_strides(ctx, foreign, key):
     theirs = ctx.upload(GRID)[key]
     buffer = ctx.as_buffer(foreign(theirs))
     assert buffer.download().tolist() == GRID[key].tolist()
-    assert buffer.address == theirs.address
+    assert buffer.address == theirs.address or not theirs.nbytes
 
 
 def test_foreign_arrays_go_wherever_buffers_go(ctx, foreign):
@@ -295,6 +293,12 @@ def test_what_a_capsule_says(ctx, on_gpu, version):
     assert (tensor.shape[:2], tensor.strides[:2], bool(versioned)) == ([3, 3], [128, 2], bool(version))
     assert (tensor.device_type, tensor.device_id) == view.__dlpack_device__() == (2 if on_gpu else 1, 0)
     assert (tensor.data + tensor.byte_offset == view.address) is on_gpu
+
+
+def test_an_empty_tensor_has_no_address(ctx):
+    capsule = ByDLPack(empty := ctx.alloc((0, 3), np.int8)).__dlpack__(stream=None)
+    assert dlpack.inside(capsule)[0].data is None
+    assert ctx.as_buffer(ByDLPack(empty)).download().shape == (0, 3)
 
 
 def test_types_that_numpy_lacks_go_both_ways(ctx):

@@ -32,6 +32,7 @@ def test_pytorch(cu):
             theirs = torch.ones(3, device="cuda").to(dtype)
             back = torch.from_dlpack(ctx.as_buffer(theirs))
             assert (back.dtype, back.data_ptr()) == (dtype, theirs.data_ptr())
+        assert ctx.as_buffer(torch.from_dlpack(ctx.upload(grid[:0]))).shape == (0, 6)
         assert ctx.as_buffer(torch.ones(2).pin_memory()).download().tolist() == [1, 1]
 
         # Stream order, both ways. PyTorch's kernels are loaded first, since loading one waits for the device.
@@ -100,6 +101,7 @@ def test_cupy(cu):
             assert array.get()[0, 1] == 4
         assert np.array_equal(ctx.as_buffer(array[::-1, ::2]).download(), 2 * (grid + 1)[::-1, ::2])
         assert ctx.upload_tree([array])[0].address == array.data.ptr
+        assert ctx.as_buffer(cupy.from_dlpack(ctx.upload(grid[:0]))).shape == (0, 6)
         only_interface = type("Wrapper", (), {"__cuda_array_interface__": array.T.__cuda_array_interface__})()
         assert ctx.as_buffer(only_interface).strides == (4, 24)
 
@@ -141,6 +143,7 @@ def test_jax(cu):
         ctx.load("ptx/vector.ptx").kernels["axpy"].launch(out, array, 2, 24, elements=24)
         assert np.array_equal(out.download(), 2 * (grid.ravel() + 1))
         assert ctx.as_buffer(array).address == array.unsafe_buffer_pointer() == rawcuda.explain(array).address
+        assert ctx.as_buffer(jax.dlpack.from_dlpack(ctx.upload(grid[:0]))).shape == (0, 6)
         with rawcuda.Context() as brief:
             buffer = brief.upload(grid)
             address, shared = buffer.address, jax.dlpack.from_dlpack(buffer)
