@@ -167,9 +167,8 @@ class Latch:
     """Holds a stream with a kernel that spins on pinned host memory, so that no test depends on timing."""
 
     def __init__(self, ctx):
-        self._home = (
-            rawcuda.shared_context() if ctx._resource.state.is_primary else ctx
-        )  # a test may close ctx
+        # A test may close the primary context's hold before the latch is done with.
+        self._home = rawcuda.shared_context() if ctx._resource.state.is_primary else ctx
         self.kernels = load(ctx, "timing").kernels
         for name in ("latch", "store", "copy"):  # loading one later could wait for the latch
             self.kernels[name]

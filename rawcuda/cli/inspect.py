@@ -56,9 +56,8 @@ def run(arguments: argparse.Namespace) -> None:
 
 def _of_ptx(source: Source) -> dict[str, Any]:
     description = describe(source)
-    mentions = Counter(
-        re.findall(IDENTIFIER, source.code.partition(".section")[0])
-    )  # debug sections name them all
+    # Debug sections name them all.
+    mentions = Counter(re.findall(IDENTIFIER, source.code.partition(".section")[0]))
     return {
         "kind": "PTX {}.{} for {}".format(*description.version, ", ".join(description.target)),
         "kernels": [

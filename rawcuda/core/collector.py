@@ -40,10 +40,9 @@ def collect(caller: ContextState | None = None, *, wait: bool = False) -> None:
 
 
 def reclaim(state: ContextState, nbytes: int) -> int | None:
-    """The address of a block of this size that was just dropped, to spare the driver a free and an
-    allocation.
+    """The address of a block of this size that was just dropped, if the device is idle.
 
-    Those take longer than a copy of some MiB does. The context is current.
+    That spares a free and an allocation, which take longer than a copy of some MiB. The context is current.
     """
     if not state.garbage or state.locate:  # debug mode must see each free
         return None

@@ -170,8 +170,7 @@ def _check_memory(state: ContextState, array: object, address: int) -> None:
 def _check_context(state: ContextState, array: object, address: int, *, is_managed: bool) -> None:
     """A library orders its work only within its own context, so from another we would read stale data."""
     home = pointer_attribute(state.cu, raw.CU_POINTER_ATTRIBUTE_CONTEXT, address)
-    # Pooled and mapped memory is in no context. The CUDA runtime, which most libraries use, is in the
-    # primary.
+    # Pooled and mapped memory is in no context. It counts as the primary's, where the CUDA runtime works.
     if home != state.handle and not (state.is_primary and (is_managed or not home)):
         theirs = "Context.current() while that one is current" if state.is_primary else "rawcuda.Context()"
         raise MisfitError(

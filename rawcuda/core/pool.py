@@ -195,9 +195,8 @@ class Reservoir(Resource):
             with self.state.active() as cu:
                 self.clear_shelves()
                 for_streams(self.state, only=self._stock.stream)
-                cu.cuStreamSynchronize(
-                    self._stock.stream
-                )  # only this tells the driver that the frees are done
+                # Only this tells the driver that the frees are done.
+                cu.cuStreamSynchronize(self._stock.stream)
                 cu.cuMemPoolTrimTo(self.handle, 0)
             del lease
 

@@ -17,8 +17,7 @@ from rawcuda.errors import ArgumentError, CudaError
 if TYPE_CHECKING:
     from rawcuda.core.graph import Recording
 
-# One of our streams, an object with `__cuda_stream__`, cuda-python's `CUstream`, or None for the context's
-# own.
+# A `Stream`, an object with `__cuda_stream__`, cuda-python's `CUstream`, or None for the context's own.
 StreamLike: TypeAlias = Any
 
 

@@ -1,7 +1,6 @@
 """Small copies of plain arrays on an idle device, where Python's overhead would be most of the cost.
 
-Each declines whatever is unusual, a failure included. The general path then does the work, or says what is
-wrong.
+Each declines whatever is unusual, a failure included. The general path then does the work, or explains.
 """
 
 from __future__ import annotations

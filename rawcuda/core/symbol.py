@@ -101,8 +101,7 @@ class Global(ProcessBound):
         collect(self._program.state)
 
     def point_to(self, target: object, *, offset: int | None = None) -> None:
-        """Store a device array's address, a bare address or null, and keep the array alive while it is
-        stored.
+        """Store a device array's address, a bare address or null. An array lives for as long as it is stored.
 
         `offset` picks a member of a struct, or an element of an array of pointers.
         """

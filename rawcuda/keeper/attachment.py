@@ -53,8 +53,7 @@ class Attachment:
             if self._is_mapped_otherwise(read_only):
                 raise ArgumentError(
                     f"{self.description} is {'writable' if read_only else 'read-only'} in this process, and "
-                    "its "
-                    "one address cannot be both; close what was got before"
+                    "its one address cannot be both; close what was got before"
                 )
             if self._key not in _mapped:
                 _mapped[self._key] = _Shared(self._map(state.device, get_handle(), read_only))

@@ -181,8 +181,7 @@ def device_for(entry: wire.Message, driver: str | raw.Driver | None) -> Device:
             return device
     raise KeeperError(
         f"kept entry {entry['name']!r} is on the device with UUID {entry['device']}, which this process does "
-        "not "
-        "see; check CUDA_VISIBLE_DEVICES and RAWCUDA_DRIVER"
+        "not see; check CUDA_VISIBLE_DEVICES and RAWCUDA_DRIVER"
     )
 
 

@@ -31,9 +31,8 @@ def socket_path(given: str | os.PathLike[str] | None) -> Path:
         if folder.st_uid != os.geteuid() or folder.st_mode & 0o077:
             raise KeeperError(
                 f"the keeper's directory must be private, but {path.parent} is "
-                f"{stat.filemode(folder.st_mode)} and "
-                f"user {folder.st_uid}'s. Set RAWCUDA_KEEPER to a path in a directory of your own with mode "
-                "700"
+                f"{stat.filemode(folder.st_mode)} and user {folder.st_uid}'s. "
+                "Set RAWCUDA_KEEPER to a path in a directory of your own with mode 700"
             )
         if path.exists() and not path.is_socket():
             raise KeeperError(f"{path} exists, and is no socket; RAWCUDA_KEEPER names the keeper's socket")

@@ -86,9 +86,7 @@ class _EagerPipe(io.FileIO):
 
 
 def _private_pipes() -> tuple[IO[bytes], IO[bytes]]:
-    """From now on standard output is standard error, so that a kernel's printf cannot reach the client's
-    pipe.
-    """
+    """Standard output becomes standard error, so that a kernel's printf cannot reach the client's pipe."""
     sys.stdout.flush()
     requests, replies = io.BufferedReader(_EagerPipe(os.dup(0))), os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)

@@ -75,9 +75,8 @@ def test_enum_values_match_cuda_python():
         if not getattr(their_enum, "__members__", None):
             continue
         for member, value in getattr(raw, name).__members__.items():
-            if not re.search(
-                "_(MAX|COUNT|NUM_OPTIONS|NUM_INPUT_TYPES)$", member
-            ):  # these grow with each release
+            # The counts grow with each release.
+            if not re.search("_(MAX|COUNT|NUM_OPTIONS|NUM_INPUT_TYPES)$", member):
                 assert int(getattr(their_enum, member)) == value, member
                 compared += 1
     assert compared > 850

@@ -72,9 +72,8 @@ class Ledger:
         self.lock = threading.RLock()
         self.version = 0  # counts the changes to `blocks`
         self.blocks = SpanTable[Block]()  # the live ones, and those in quarantine
-        self.orphans = SpanTable[
-            Block
-        ]()  # gone with their context, so the driver may give their addresses out
+        # Gone with their context, so the driver may give their addresses out.
+        self.orphans = SpanTable[Block]()
         self.contexts: dict[int, ContextRecord] = {}
         self.modules: dict[int, ModuleRecord] = {}
         self.functions: dict[int, tuple[ModuleRecord, str]] = {}
