@@ -57,6 +57,11 @@ def compile_ptx(
         nvrtc.nvrtcDestroyProgram(program)
 
 
+def image_at(path: Path, device: Device | None) -> Path | bytes:
+    """What `ctx.load` takes, for the command line and the server. CUDA C++ is compiled first."""
+    return compile_ptx(path, options=["-lineinfo"], device=device) if path.suffix == ".cu" else path
+
+
 def _nvrtc() -> Any:
     try:
         from cuda.bindings import nvrtc

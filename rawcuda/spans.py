@@ -14,6 +14,7 @@ from rawcuda.errors import counted
 
 # An address below this is taken for an offset from a null pointer.
 NEAR_NULL = 1 << 20
+BEYOND_ANY_MEMORY = 1 << 57
 
 
 @dataclass(eq=False)

@@ -13,10 +13,11 @@ import rawcuda
 from rawcuda.cli import options
 from rawcuda.core.image import Binary, identify, read_source
 from rawcuda.errors import counted
+from rawcuda.nvrtc import image_at
 from rawcuda.ptx import Function
 from rawcuda.ptx.names import source_name
 from rawcuda.ptx.parser import describe
-from rawcuda.ptx.source import Source
+from rawcuda.ptx.source import ELF_MAGIC, Source
 from rawcuda.ptx.variables import IDENTIFIER
 
 FORMAT = 1
@@ -31,7 +32,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    _, data = read_source(options.image_at(arguments.file, None))
+    _, data = read_source(image_at(arguments.file, None))
     image = identify(arguments.file.name, data)
     report = {"format": FORMAT, **(_of_binary(image) if isinstance(image, Binary) else _of_ptx(image))}
     report["loading"] = _loading(arguments, data)
@@ -79,7 +80,7 @@ def _of_ptx(source: Source) -> dict[str, Any]:
 
 def _of_binary(image: Binary) -> dict[str, Any]:
     return {
-        "kind": "a cubin" if image.data.startswith(b"\x7fELF") else "a fatbin",
+        "kind": "a cubin" if image.data.startswith(ELF_MAGIC) else "a fatbin",
         "kernels": image.kernels and [_kernel(symbol, None) for symbol in image.kernels],
         "globals": None if image.variables is None else [_global(*pair) for pair in image.variables.items()],
     }

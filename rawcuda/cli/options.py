@@ -6,7 +6,6 @@ import argparse
 import os
 import sys
 from collections.abc import Sequence
-from pathlib import Path
 
 import rawcuda
 from rawcuda.raw.loader import DRIVERS
@@ -49,11 +48,6 @@ def open_context(arguments: argparse.Namespace) -> rawcuda.Context:
     if getattr(arguments, "debug", False):
         driver = rawcuda.debug.Debugger(driver)
     return rawcuda.Context(arguments.device, driver=driver)
-
-
-def image_at(path: Path, device: rawcuda.Device | None) -> Path | bytes:
-    """What `ctx.load` takes. CUDA C++ is compiled first."""
-    return rawcuda.compile_ptx(path, options=["-lineinfo"], device=device) if path.suffix == ".cu" else path
 
 
 def printable(text: str) -> str:

@@ -13,6 +13,7 @@ import numpy as np
 import rawcuda
 from rawcuda.cli import npy, options, words
 from rawcuda.errors import ArgumentError
+from rawcuda.nvrtc import image_at
 
 FORMAT = 1
 
@@ -62,7 +63,7 @@ def run(arguments: argparse.Namespace) -> None:
     # No file is replaced until all of them have been written.
     with ExitStack() as outputs, options.open_context(arguments) as ctx:
         files = [outputs.enter_context(npy.replacing(path)) for path in paths]
-        module = ctx.load(options.image_at(arguments.file, ctx.device))
+        module = ctx.load(image_at(arguments.file, ctx.device))
         kernel = module.kernels[arguments.kernel]
         kernel = kernel.typed(arguments.types) if arguments.types else kernel
         values = [words.value_of(word, ctx, uploads=True) for word in arguments.values]

@@ -323,6 +323,15 @@ def pointer_attribute(cu: raw.Api, code: int, address: int) -> int | None:
     return None if failed else value.value
 
 
+def memory_kind(cu: raw.Api, address: int) -> str | None:
+    """Whether it is "device", "managed" or "pinned" memory. None if the driver does not know it."""
+    if not (memory_type := pointer_attribute(cu, raw.CU_POINTER_ATTRIBUTE_MEMORY_TYPE, address)):
+        return None
+    if pointer_attribute(cu, raw.CU_POINTER_ATTRIBUTE_IS_MANAGED, address):
+        return "managed"
+    return "pinned" if memory_type == raw.CU_MEMORYTYPE_HOST else "device"
+
+
 def driver_range(cu: raw.Api, address: int) -> range:
     base, size = raw.CUdeviceptr(), c_size_t()
     unknown = raw.CUDA_ERROR_NOT_FOUND, raw.CUDA_ERROR_INVALID_VALUE

@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import ctypes
-from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from rawcuda import raw
 from rawcuda.core import dlpack
-from rawcuda.core.allocation import Allocation, driver_range, pointer_attribute
+from rawcuda.core.allocation import Allocation, driver_range, memory_kind, pointer_attribute
 from rawcuda.core.buffer import Buffer
 from rawcuda.core.collector import collect
 from rawcuda.core.layout import Layout, traits_of
@@ -155,16 +154,15 @@ def _pinned(state: ContextState, array: Any) -> _Found:
 
 def _check_memory(state: ContextState, array: object, address: int) -> None:
     """An interface, unlike DLPack, does not say where its memory is."""
-    ask = partial(pointer_attribute, state.cu, address=address)
-    if (memory_type := ask(raw.CU_POINTER_ATTRIBUTE_MEMORY_TYPE)) is None:
+    if (kind := memory_kind(state.cu, address)) is None:
         raise MisfitError(
             f"got {kind_of(array)} whose memory the driver does not know: {state.cu._explain(address)}"
         )
-    is_managed = bool(ask(raw.CU_POINTER_ATTRIBUTE_IS_MANAGED))
-    if memory_type == raw.CU_MEMORYTYPE_DEVICE and not is_managed:
-        _check_device(state, array, ask(raw.CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL))
-    if memory_type == raw.CU_MEMORYTYPE_DEVICE or is_managed:
-        _check_context(state, array, address, is_managed=is_managed)
+    if kind == "device":
+        ordinal = pointer_attribute(state.cu, raw.CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL, address)
+        _check_device(state, array, ordinal)
+    if kind != "pinned":
+        _check_context(state, array, address, is_managed=kind == "managed")
 
 
 def _check_context(state: ContextState, array: object, address: int, *, is_managed: bool) -> None:

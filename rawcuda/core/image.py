@@ -12,7 +12,7 @@ from rawcuda.errors import ArgumentError, ImageError
 from rawcuda.ptx import Description
 from rawcuda.ptx.source import BINARY_MAGIC, ELF_MAGIC, MOST_IMAGE_BYTES, Source, check_size
 
-_CUDA_MACHINE = 190
+CUDA_MACHINE = 190
 _SYMBOL_TABLE = 2
 _OBJECT, _FUNCTION, _IS_KERNEL = 1, 2, 0x10
 _FATBIN_CUBIN = 2
@@ -82,7 +82,7 @@ def _symbols(cubin: bytes, name: str) -> Iterator[tuple[str, int | None]]:
     machine, segments_at, sections_at, segment_size, segment_count, section_size, section_count = (
         struct.unpack_from("<18xH12xQQ6xHHHH", cubin)
     )
-    if machine != _CUDA_MACHINE:
+    if machine != CUDA_MACHINE:
         raise ImageError(f"{name} is host code, not a cubin; `cuobjdump -xelf all` extracts the cubins in it")
     _part(cubin, segments_at, segment_size * segment_count)
     table = _part(cubin, sections_at, section_size * section_count)

@@ -8,14 +8,13 @@ from collections.abc import Sequence
 
 from rawcuda import raw
 from rawcuda.core.device import Device
-from rawcuda.core.image import Binary, identify, read_source
+from rawcuda.core.image import CUDA_MACHINE, Binary, identify, read_source
 from rawcuda.core.jit import JitOptions, JitRun
 from rawcuda.errors import ArgumentError, CudaError
 from rawcuda.ptx.parser import describe
 from rawcuda.ptx.source import ELF_MAGIC, Source
 
 _ARCHIVE_MAGIC = b"!<arch>\n"
-_CUDA_MACHINE = (190).to_bytes(2, "little")
 
 
 def link(
@@ -54,7 +53,7 @@ def link(
 def _input(name: str, data: bytes) -> tuple[int, Source | Binary]:
     if data.startswith(_ARCHIVE_MAGIC):
         return raw.CU_JIT_INPUT_LIBRARY, Binary(name, data, None, None)
-    if data.startswith(ELF_MAGIC) and data[18:20] != _CUDA_MACHINE:
+    if data.startswith(ELF_MAGIC) and data[18:20] != CUDA_MACHINE.to_bytes(2, "little"):
         return raw.CU_JIT_INPUT_OBJECT, Binary(name, data, None, None)
     image = identify(name, data)
     if isinstance(image, Source):

@@ -26,6 +26,7 @@ from rawcuda.errors import Error
 from rawcuda.raw import loader
 from rawcuda.raw.arguments import reader
 from rawcuda.raw.declare import Declaration
+from rawcuda.spans import BEYOND_ANY_MEMORY
 
 
 @dataclass(frozen=True, repr=False)
@@ -142,9 +143,8 @@ def _number_in(value: Any) -> tuple[str, int | None]:
     if not isinstance(value, bool) and (hasattr(value, "__index__") or hasattr(value, "getPtr")):
         number = operator.index(value) if hasattr(value, "__index__") else int(value)
         if -(2**63) <= number < 2**64:
-            return (
-                f"{number} ({number % 2**64:#x})" if number < 0 or number >> 57 else f"{number:#x}"
-            ), number
+            may_be_address = 0 <= number < BEYOND_ANY_MEMORY
+            return f"{number:#x}" if may_be_address else f"{number} ({number % 2**64:#x})", number
     return kind_of(value), None
 
 

@@ -5,11 +5,10 @@ from __future__ import annotations
 import contextlib
 import ctypes
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 
 from rawcuda import raw
-from rawcuda.core.allocation import pointer_attribute
+from rawcuda.core.allocation import memory_kind, pointer_attribute
 from rawcuda.spans import Span
 
 _LABELS = {"device": "device memory", "managed": "managed memory", "pinned": "pinned host memory"}
@@ -24,14 +23,10 @@ class Known(Span):
 
 def known_to_driver(cu: raw.Api, address: int) -> Known | None:
     """It needs no current context."""
-    attribute = partial(pointer_attribute, cu, address=address)
-    memory_type = attribute(raw.CU_POINTER_ATTRIBUTE_MEMORY_TYPE)
-    if not memory_type:
+    if (kind := memory_kind(cu, address)) is None:
         return None
-    kind = "pinned" if memory_type == raw.CU_MEMORYTYPE_HOST else "device"
-    kind = "managed" if attribute(raw.CU_POINTER_ATTRIBUTE_IS_MANAGED) else kind
     start, nbytes, device, handle = (
-        attribute(getattr(raw, f"CU_POINTER_ATTRIBUTE_{name}")) or 0
+        pointer_attribute(cu, getattr(raw, f"CU_POINTER_ATTRIBUTE_{name}"), address) or 0
         for name in ("RANGE_START_ADDR", "RANGE_SIZE", "DEVICE_ORDINAL", "CONTEXT")
     )
     context = ctypes.c_ulonglong()

@@ -14,6 +14,7 @@ import rawcuda
 from rawcuda.core.layout import Layout
 from rawcuda.core.values import Array, array_of, blame, dtype_from_text, dtype_to_text
 from rawcuda.errors import ArgumentError, ClosedError, counted
+from rawcuda.nvrtc import image_at
 from rawcuda.server.framing import Message
 
 VERSION = 1
@@ -64,9 +65,7 @@ class Session:
     def load(self, path: str | None = None, data: Array | None = None) -> dict[str, Any]:
         if (path is None) == (data is None) or "\0" in (path or ""):
             raise ArgumentError("load takes either a path or data")
-        source = data.tobytes() if data is not None else Path(path or "")
-        if isinstance(source, Path) and source.suffix == ".cu":
-            source = rawcuda.compile_ptx(source, options=["-lineinfo"], device=self.ctx.device)
+        source = data.tobytes() if data is not None else image_at(Path(path or ""), self.ctx.device)
         return {"module": self._add(self.ctx.load(source))}
 
     @method

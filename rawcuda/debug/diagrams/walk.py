@@ -29,6 +29,7 @@ from rawcuda.debug.outside import host_mapping
 from rawcuda.errors import ArgumentError, counted
 from rawcuda.ptx.names import source_name
 from rawcuda.raw import loader
+from rawcuda.spans import BEYOND_ANY_MEMORY
 from rawcuda.trees.atlas import Node
 from rawcuda.trees.kinds import Kind, Numbers, PointerTo, StructLayout
 from rawcuda.trees.tree import Tree
@@ -260,7 +261,7 @@ def _read(owner: Allocation | Program, address: int, layout: Layout) -> Array:
 
 
 def _are_likely_addresses(words: Any) -> Any:
-    return (words >= _LEAST_LIKELY_ADDRESS) & (words < 1 << 57)
+    return (words >= _LEAST_LIKELY_ADDRESS) & (words < BEYOND_ANY_MEMORY)
 
 
 def _is_address(word: int) -> bool:

@@ -12,12 +12,10 @@ from rawcuda.core.state import STATES
 from rawcuda.debug.mode.ledger import Block, ContextRecord
 from rawcuda.debug.mode.watch import Range, Watch
 from rawcuda.debug.outside import host_mapping, known_to_driver
-from rawcuda.spans import NEAR_NULL, Span
+from rawcuda.spans import BEYOND_ANY_MEMORY, NEAR_NULL, Span
 
 if TYPE_CHECKING:
     from rawcuda.debug.mode.monitor import Monitor
-
-_HIGHEST_ADDRESS = 1 << 57
 
 
 class Territory:
@@ -33,7 +31,7 @@ class Territory:
         for memory in state.registry.others() if state else ():
             self._take_in(memory)
         for word in dict.fromkeys(words):
-            if NEAR_NULL <= word < _HIGHEST_ADDRESS:
+            if NEAR_NULL <= word < BEYOND_ANY_MEMORY:
                 self._follow(monitor.cu, word)
 
     def send_to(self, watch: Watch) -> None:
@@ -83,11 +81,7 @@ def _merged(spans: Iterable[tuple[Span, bool | None]]) -> list[Range]:
         low, high = span.start, span.end
         if ranges and low < ranges[-1].high:
             last = ranges.pop()
-            low, high, is_writable = (
-                last.low,
-                max(high, last.high),
-                is_writable or (last.write_end > 0 or is_writable),
-            )
+            low, high, is_writable = last.low, max(high, last.high), last.write_end > 0 or is_writable
         ranges.append(Range(low, high, low, 0 if is_writable is None else high, high if is_writable else 0))
     return ranges
 
