@@ -44,7 +44,10 @@ if __name__ == "__main__":
     with (
         tempfile.TemporaryDirectory() as folder,  # the daemons end with it
         LocalCluster(
-            n_workers=WORKERS, threads_per_worker=1, dashboard_address=None, silence_logs=logging.CRITICAL
+            n_workers=WORKERS,
+            threads_per_worker=1,
+            dashboard_address="127.0.0.1:0",  # even with None, Dask wants port 8787
+            silence_logs=logging.CRITICAL,
         ) as cluster,
         Client(cluster) as client,
     ):
