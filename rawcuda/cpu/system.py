@@ -20,7 +20,6 @@ from rawcuda.raw.failures import status_name
 _Object = TypeVar("_Object")
 
 CUDA_VERSION = 13000
-PTX_VERSION = (9, 0)
 COMPUTE_CAPABILITY = (9, 0)
 
 

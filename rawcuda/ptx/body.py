@@ -15,7 +15,7 @@ _STATEMENT = re.compile(
       | (?P<label>{IDENTIFIER})\s*+:(?!:)
       | (?P<instruction>
             (?:@\s*+(?P<negated>!?)\s*+(?P<guard>{IDENTIFIER})\s*+)?
-            (?P<opcode>[a-z]\w*+)(?P<modifiers>(?:\s*+\.[a-zA-Z1-3][\w:]*+)*+)(?P<operands>[^;]*+);)
+            (?P<opcode>[a-z]\w*+)(?P<modifiers>(?>(?:\s*+\.[a-zA-Z1-3][\w:]*+)*))(?P<operands>[^;]*+);)
       | (?P<location>\.loc\s++(?P<file>\d{{1,9}})\s++(?P<line>\d{{1,9}})\s++\d++(?:[ \t]*+,[^\n]*+)?)
       | (?P<directive>\.(?P<name>pragma|callprototype|calltargets|branchtargets)\b(?P<arguments>[^;]*+);)
       | (?P<ignored>(?:\.file\b|\#)[^\n]*+|;)

@@ -10,17 +10,24 @@ from rawcuda.ptx.names import SymbolTable
 from rawcuda.ptx.source import INTEGER, Source
 from rawcuda.ptx.variables import IDENTIFIER, Variable, read_variables
 
+# A prototype needs no semicolon, so whatever can begin a top-level statement ends a function's directives.
+_FUNCTION_DIRECTIVE = rf"""(?:
+        \.pragma[^;]*+;
+      | \.(?!(?:visible|extern|weak|common|entry|func|global|const|shared|local|tex|reg
+               |file|loc|section|alias|version|target|address_size)\b)
+        \w++(?>(?:[\s,]++|{INTEGER})*)
+    )"""
 _STATEMENT = rf"""\s*+(?:
         (?P<function>
-            (?:\.(?:visible|extern|weak)\s*+)*+ \.(?P<kind>entry|func)\b \s*+
-            (?:\.attribute\s*+\((?:[^()]++|\([^()]*+\))*+\)\s*+)?
+            (?>(?:\.(?:visible|extern|weak)\s*+)*) \.(?P<kind>entry|func)\b \s*+
+            (?:\.attribute\s*+\((?>(?:[^()]++|\([^()]*+\))*)\)\s*+)?
             (?:\((?P<results>[^()]*+)\))? \s*+ (?P<name>{IDENTIFIER}) \s*+ (?:\((?P<parameters>[^()]*+)\))?
-            (?P<directives>(?:\s*+(?:\.pragma[^;]*+;|\.(?!visible|extern|weak|entry|func|global|const|shared)
-                                                    \w++(?:[\s,]++|{INTEGER})*+))*+) \s*+)
+            (?P<directives>(?>(?:\s*+{_FUNCTION_DIRECTIVE})*)) \s*+)
       | (?P<version>\.version\s++(?P<major>\d{{1,4}})\.(?P<minor>\d{{1,4}}))
-      | \.target\s++(?P<target>\w++(?:\s*+,\s*+\w++)*+)
+      | \.target\s++(?P<target>\w++(?>(?:\s*+,\s*+\w++)*))
       | \.address_size\s++(?P<address_size>\d{{1,4}})
-      | (?P<file>\.file\s++(?P<index>\d{{1,9}})\s++"(?P<path>[^"\n]*+)"(?:[ \t]*+(?:,\s*+\d++|"[^"\n]*+"))*+)
+      | (?P<file>\.file\s++(?P<index>\d{{1,9}})\s++"(?P<path>[^"\n]*+)"
+            (?>(?:[ \t]*+(?:,\s*+\d++|"[^"\n]*+"))*))
       | (?P<section>\.section\s++[\w.]++[^{{\n]*+\s*+\{{)
       | \.alias\s++(?P<alias>{IDENTIFIER}\s*+,\s*+{IDENTIFIER})
       | (?P<ignored>\.pragma[^;]*+|(?:\.loc\b|@@DWARF|\#)[^\n]*+|;)

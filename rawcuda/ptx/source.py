@@ -19,9 +19,9 @@ ELF_MAGIC = b"\x7fELF"
 BINARY_MAGIC = ELF_MAGIC, b"\x50\xed\x55\xba"  # a cubin's, and a fatbin's
 
 # An unclosed comment runs to the end, so that a file full of openers is still read in one pass.
-_STRING_OR_COMMENT = re.compile(r'"[^"\n]*+"|//[^\n]*+|/\*(?:[^*]++|\*(?!/))*+(?:\*/)?')
+_STRING_OR_COMMENT = re.compile(r'"[^"\n]*+"|//[^\n]*+|/\*(?>(?:[^*]++|\*(?!/))*)(?:\*/)?')
 _VERSION = re.compile(r"\.version[ \t]+\d+\.\d+")
-_UP_TO_A_BRACE = re.compile(r'(?:[^{}"]++|"[^"\n]*+"?|\{[^{}"]*+\})*+')
+_UP_TO_A_BRACE = re.compile(r'(?>(?:[^{}"]++|"[^"\n]*+"?|\{[^{}"]*+\})*)')
 
 
 class Source:

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from rawcuda.ptx.syntax import Name, Operand
 
 IDENTIFIER = r"[%$\w][$\w]*+"
-QUALIFIERS = r"(?:\s*+\.[a-z][\w:]*+(?:\s++\d\w*+|\s*+\((?:[^()]++|\([^()]*+\))*+\))?)++"
+QUALIFIERS = r"(?>(?:\s*+\.[a-z][\w:]*+(?:\s++\d\w*+|\s*+\((?>(?:[^()]++|\([^()]*+\))*)\))?)+)"
 
 _SPACES = {"global", "const", "shared", "local", "param", "reg", "tex"}
 _LINKAGES = {"visible", "extern", "weak", "common"}
@@ -23,7 +23,7 @@ _TYPE_BYTES: dict[str, int | None] = {
     **{"b128": 16, "f16": 2, "bf16": 2, "f16x2": 4, "bf16x2": 4, "f32": 4, "f64": 8, "pred": 1},
     **dict.fromkeys(("texref", "samplerref", "surfref")),
 }
-_DECLARATOR = rf"\s*+({IDENTIFIER})\s*+(?:<\s*+(\d{{1,9}})\s*+>)?((?:\s*+\[[^][]*+\])*+)\s*+"
+_DECLARATOR = rf"\s*+({IDENTIFIER})\s*+(?:<\s*+(\d{{1,9}})\s*+>)?((?>(?:\s*+\[[^][]*+\])*))\s*+"
 _DECLARATION = re.compile(f"({QUALIFIERS}){_DECLARATOR}")
 _NEXT_DECLARATOR = re.compile(f"(,){_DECLARATOR}")
 _SCALAR_INITIALIZER = re.compile(r"[^,;{]*+")

@@ -1,4 +1,5 @@
 import contextlib
+import re
 import struct
 import subprocess
 from pathlib import Path
@@ -10,7 +11,7 @@ from hypothesis import strategies as st
 import rawcuda
 from rawcuda import ptx
 from rawcuda.ptx.syntax import Block, Directive, Group, Instruction, Label, Location, Memory, Name
-from tests.support import HEADER, KERNELS, needs_program, refused
+from tests.support import HEADER, KERNELS, ROOT, needs_program, refused
 
 SAMPLE = Path(__file__).with_name("syntax.ptx")
 TEXT = SAMPLE.read_text()
@@ -110,6 +111,27 @@ def test_functions(sample):
 def test_a_bodiless_kernel(ending):
     module = ptx.parse(f"{HEADER}.extern .entry far(.param .u32 n){ending}\n.entry near() {{ ret; }}")
     assert {name: kernel.has_body for name, kernel in module.kernels.items()} == {"far": False, "near": True}
+
+
+@pytest.mark.parametrize(
+    "following",
+    ['.file 1 "a.cu"', ".common .global .u32 x;", ".section .debug_str { .b8 0 }", ".alias g, f;", ""],
+)
+def test_a_prototype_needs_no_semicolon(following):
+    """The compilers of CUDA 3.1 to 4.0 write none, and ptxas still accepts that."""
+    head = ".visible .func (.param .s32 r) f (.param .s32 a)"
+    module = ptx.parse(f"{HEADER}{head}\n{following}\n{head} {{ ret; }}\n.entry k {{ exit; }}")
+    assert (list(module.kernels), module.functions["f"].has_body) == (["k"], True)
+    assert module.files == ({1: "a.cu"} if ".file" in following else {})
+    assert [x.linkage for x in module.globals.values()] == ["common"] * (".common" in following)
+
+
+def test_no_regex_has_a_possessive_group():
+    """CPython before 3.11.5 matches those wrongly. An atomic group around a greedy one means the same."""
+    possessive_group = re.compile(r"(?<!\\)\)(?:[*+?]|\{+[\d,]+\}+)\+")
+    assert possessive_group.search("(?:ab)*" + "+")
+    sources = [path for folder in ("rawcuda", "tools", "examples") for path in (ROOT / folder).rglob("*.py")]
+    assert [path for path in sources if possessive_group.search(path.read_text())] == []
 
 
 def test_a_body(sample):

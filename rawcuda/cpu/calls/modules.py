@@ -20,12 +20,16 @@ from rawcuda.cpu.executor.grid import Kernel
 from rawcuda.cpu.executor.program import Program
 from rawcuda.cpu.memory import Region
 from rawcuda.cpu.status import StatusError, require
-from rawcuda.cpu.system import COMPUTE_CAPABILITY, PTX_VERSION, Context, System
+from rawcuda.cpu.system import COMPUTE_CAPABILITY, Context, System
 from rawcuda.errors import ImageError
 from rawcuda.ptx import Variable
 from rawcuda.ptx.source import BINARY_MAGIC, Source
 
 _CONSTANT_BYTES = 64 << 10
+# New toolkits raise `.version` even for old instructions, so a newer version is no reason to refuse a module.
+# Only this one, which no toolkit writes, is refused, so that programs can still test how they handle that.
+_UNSUPPORTED_MAJOR_VERSION = 99
+_OPENING = re.compile(rb"(?>(?:\s++|//[^\n]*+|/\*.*?\*/)*)\.version\s+(\d{1,4})\.\d", re.DOTALL)
 _ARCHITECTURE = COMPUTE_CAPABILITY[0] * 10 + COMPUTE_CAPABILITY[1]
 
 
@@ -200,12 +204,15 @@ def checked_source(image: bytes) -> Source:
     require(
         not image.startswith(BINARY_MAGIC), "the CPU driver runs only PTX", raw.CUDA_ERROR_NO_BINARY_FOR_GPU
     )
-    opening = re.match(rb"(?:\s++|//[^\n]*+|/\*.*?\*/)*+\.version\s+(\d{1,4})\.(\d{1,4})", image, re.DOTALL)
+    opening = _OPENING.match(image)
     if opening is None:
         raise StatusError(raw.CUDA_ERROR_INVALID_IMAGE, "PTX begins with .version")
     require(image.isascii(), "PTX must be ASCII", raw.CUDA_ERROR_INVALID_PTX)
-    is_known = (int(opening[1]), int(opening[2])) <= PTX_VERSION
-    require(is_known, "the newest PTX is {}.{}".format(*PTX_VERSION), raw.CUDA_ERROR_UNSUPPORTED_PTX_VERSION)
+    require(
+        int(opening[1]) < _UNSUPPORTED_MAJOR_VERSION,
+        f"the CPU driver loads PTX versions below {_UNSUPPORTED_MAJOR_VERSION}.0",
+        raw.CUDA_ERROR_UNSUPPORTED_PTX_VERSION,
+    )
     source = Source(image, "ptx input")
     target, is_exact = _target(source)
     fits = target == _ARCHITECTURE if is_exact else target <= _ARCHITECTURE

@@ -80,5 +80,9 @@ class InvalidError(Exception):
     line = 0
 
 
+class UnknownInstructionError(InvalidError):
+    """An opcode, type or modifier that PTX 9.0 does not have. A later version may have it."""
+
+
 class UnsupportedError(Exception):
     """Valid PTX that this executor does not run."""

@@ -11,7 +11,15 @@ import numpy as np
 
 from rawcuda import raw
 from rawcuda.cpu.executor import instructions
-from rawcuda.cpu.executor.code import BasicBlock, InvalidError, Operation, Place, Routine, UnsupportedError
+from rawcuda.cpu.executor.code import (
+    BasicBlock,
+    InvalidError,
+    Operation,
+    Place,
+    Routine,
+    UnknownInstructionError,
+    UnsupportedError,
+)
 from rawcuda.cpu.executor.flow import in_running_order
 from rawcuda.cpu.executor.places import InFrame, InRegister
 from rawcuda.cpu.executor.scope import Framed, Scope
@@ -23,6 +31,7 @@ from rawcuda.ptx.syntax import Block, Directive, Instruction, Label
 if TYPE_CHECKING:
     from rawcuda.cpu.executor.program import Program
 
+_KNOWN_PTX_VERSION = (9, 0)
 _RETURN = Instruction("ret", (), (), None, 0, None, (0, 0))
 
 
@@ -115,12 +124,14 @@ class Lowering:
         try:
             guard = site.read(instruction.guard, "pred") if instruction.guard else None
             step = instructions.lower(site)
-        except UnsupportedError:
+        except (InvalidError, UnsupportedError) as error:
+            is_newer = self._program.description.version > _KNOWN_PTX_VERSION
+            may_be_valid = is_newer and isinstance(error, UnknownInstructionError)
+            if isinstance(error, InvalidError) and not may_be_valid:
+                error.line = instruction.line
+                raise
             self._routine.unsupported = self._routine.unsupported or instruction
             guard, step = None, _refuse
-        except InvalidError as error:
-            error.line = instruction.line
-            raise
         self._sites[block].append(site)
         if ends_block:
             block.leave = Operation(

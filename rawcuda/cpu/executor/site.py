@@ -9,7 +9,14 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 import numpy as np
 
 from rawcuda.cpu.executor import special
-from rawcuda.cpu.executor.code import BasicBlock, InvalidError, Routine, SharedVariable, UnsupportedError
+from rawcuda.cpu.executor.code import (
+    BasicBlock,
+    InvalidError,
+    Routine,
+    SharedVariable,
+    UnknownInstructionError,
+    UnsupportedError,
+)
 from rawcuda.cpu.executor.scope import Fixed, Framed, Meaning, Opaque, Scope
 from rawcuda.cpu.executor.types import DTYPES
 from rawcuda.cpu.executor.wave import FRAME_START, Reader, Register, Step, Wave, Writer
@@ -81,7 +88,7 @@ class Site:
     def choice(self, *choices: str) -> str:
         if found := self.option(*choices):
             return found
-        raise InvalidError(f"'{self.opcode}' needs one of .{', .'.join(choices)}")
+        raise UnknownInstructionError(f"'{self.opcode}' needs one of .{', .'.join(choices)}")
 
     def ignore(self, *prefixes: str) -> None:
         self.unread = [modifier for modifier in self.unread if not modifier.startswith(prefixes)]

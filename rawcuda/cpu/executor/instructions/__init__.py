@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from rawcuda.cpu.executor.code import InvalidError, UnsupportedError
+from rawcuda.cpu.executor.code import UnknownInstructionError, UnsupportedError
 from rawcuda.cpu.executor.instructions import (  # noqa: F401 (importing one registers its handlers)
     atomic,
     barrier,
@@ -42,12 +42,12 @@ def lower(site: Site) -> Step:
     if site.opcode in UNSUPPORTED or _UNSUPPORTED_MODIFIERS.intersection(modifiers):
         raise UnsupportedError
     if site.opcode not in HANDLERS:
-        raise InvalidError(f"Not a name of any known instruction: '{site.opcode}'")
+        raise UnknownInstructionError(f"Not a name of any known instruction: '{site.opcode}'")
     last_type = next((modifier for modifier in reversed(modifiers) if modifier in DTYPES), None)
     for types, handler in HANDLERS[site.opcode]:
         if types is None or last_type in types:
             step = handler(site)
             if site.unread:
-                raise InvalidError(f"Unknown modifier '.{site.unread[0]}' for '{site.opcode}'")
+                raise UnknownInstructionError(f"Unknown modifier '.{site.unread[0]}' for '{site.opcode}'")
             return step
-    raise InvalidError(f"Unexpected instruction types specified for '{site.opcode}'")
+    raise UnknownInstructionError(f"Unexpected instruction types specified for '{site.opcode}'")
