@@ -8,8 +8,6 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 import rawcuda
-from rawcuda.core.state import STATES
-from rawcuda.raw import loader
 from tests import support
 
 settings.register_profile(
@@ -31,16 +29,6 @@ def _keep_collections_quick():
     """Many tests collect garbage, which takes seconds if it has to visit all that earlier ones left."""
     gc.collect()
     gc.freeze()
-
-
-@pytest.fixture(autouse=True)
-def _forget_spent_drivers():
-    """`explain` asks every driver that was ever loaded, and the tests make a thousand."""
-    yield
-    in_use = {api for api, _ in list(STATES)}
-    for api in loader.loaded():
-        if api not in in_use and not loader.name_of(api):
-            del loader._apis[api.driver]
 
 
 @pytest.fixture(params=["cuda", "cpu"])

@@ -47,7 +47,6 @@ _ADVICE = {
     constants.CUDA_ERROR_DEVICE_UNAVAILABLE: _COMPUTE_MODE,
     constants.CUDA_ERROR_NOT_INITIALIZED: "Call cuInit(0) first",
     constants.CUDA_ERROR_INVALID_CONTEXT: "Raw calls need a current context; see `Context.activate`",
-    constants.CUDA_ERROR_NO_DEVICE: f"Check nvidia-smi and CUDA_VISIBLE_DEVICES. {WITHOUT_A_GPU}",
     constants.CUDA_ERROR_SYSTEM_DRIVER_MISMATCH: (
         "libcuda and the kernel module differ in version; after a driver update, reboot"
     ),
@@ -98,6 +97,8 @@ class Failures:
             advice = self.explainer.of_call(self._api, declaration, arguments)
         if status == constants.CUDA_ERROR_UNKNOWN and declaration.symbol in _CONTEXT_MAKERS:
             advice = _COMPUTE_MODE
+        if status == constants.CUDA_ERROR_NO_DEVICE:
+            advice = _no_device_advice(self._api.driver.location)
         kind = OutOfMemoryError if status == constants.CUDA_ERROR_OUT_OF_MEMORY else CudaError
         return kind(f"{summary}. {advice}" if advice else summary, status, name)
 
@@ -109,6 +110,16 @@ class Failures:
             f"This repeats an earlier fault, first seen when {self.first_fault}. "
             "Only a new process can use CUDA again"
         )
+
+
+def _no_device_advice(library: str) -> str:
+    """Name the library, because a stray copy of libcuda sees no device even where nvidia-smi does."""
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    setting = "is not set" if visible is None else f"is {visible!r}"
+    return (
+        f"The driver library {library} sees no GPU, and CUDA_VISIBLE_DEVICES {setting}. "
+        f"Compare that with what nvidia-smi lists. {WITHOUT_A_GPU}"
+    )
 
 
 def status_name(status: int) -> str:
