@@ -1,4 +1,7 @@
-"""For pytest: a context fixture, a choice of driver and a leak check. Unasked, it does nothing."""
+"""The pytest plugin: a context fixture, a choice of driver and a leak check.
+
+pytest loads it wherever rawcuda is installed, so it does nothing until an option or a fixture asks.
+"""
 
 from __future__ import annotations
 
@@ -43,27 +46,50 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
 
 
 @pytest.fixture
-def rawcuda_driver(request: pytest.FixtureRequest, monkeypatch: pytest.MonkeyPatch) -> str:
-    """The name of the driver, which is the default during the test. With no GPU, "cuda" skips it."""
+def rawcuda_driver(request: pytest.FixtureRequest, monkeypatch: pytest.MonkeyPatch) -> Iterator[str]:
+    """The name of the driver, which is also the default driver during the test.
+
+    With no GPU, "cuda" skips the test. After a kernel faults on the CPU driver, later tests get a new one.
+    """
     name: str = getattr(request, "param", None) or os.environ.get("RAWCUDA_DRIVER") or "auto"
     if name == "cuda" and rawcuda.raw.load("auto") is rawcuda.raw.load("cpu"):
         pytest.skip("needs a GPU")
     monkeypatch.setenv("RAWCUDA_DRIVER", name)
-    return name
+    _forget_faulted_cpu_driver()
+    yield name
+    _forget_faulted_cpu_driver()
 
 
 @pytest.fixture
 def rawcuda_context(rawcuda_driver: str) -> Iterator[rawcuda.Context]:
-    """A `Context` that is closed after the test, with all that was made through it."""
-    rawcuda.shared_context()  # keeps the driver's context up, which is slow to start
+    """A `Context` that is closed after the test, with everything that was made through it."""
+    # The shared context keeps the driver's primary context alive between tests, because it is slow to start.
+    rawcuda.shared_context()
     with rawcuda.Context() as context:
         yield context
 
 
+def _has_faulted(api: rawcuda.raw.Api) -> bool:
+    return api._failures.first_fault is not None
+
+
+def _forget_faulted_cpu_driver() -> None:
+    """Make "cpu" mean a new CPU driver if a kernel has faulted, after which the old one refuses all work."""
+    for api in loader.loaded():
+        if loader.name_of(api) == "cpu" and _has_faulted(api):
+            loader.forget_name(api)
+
+
 class _LeakCheck:
+    """The plugin that `--rawcuda-leaks` registers."""
+
     @pytest.fixture(autouse=True)
     def _rawcuda_leaks(self) -> Iterator[None]:
-        """It is torn down after the test's other fixtures, and set up after those of a wider scope."""
+        """Fail a test that leaves something open.
+
+        As an autouse fixture, this is set up after fixtures of a wider scope, and torn down after the test's
+        other fixtures. So what those own is not reported.
+        """
         from rawcuda.debug.mode.leaks import summary
 
         before = set(_leaks())
@@ -73,5 +99,7 @@ class _LeakCheck:
 
 
 def _leaks() -> list[rawcuda.debug.Leak]:
-    drivers = [api.driver for api in loader.loaded() if isinstance(api.driver, rawcuda.debug.Debugger)]
-    return [leak for driver in drivers for leak in rawcuda.debug.leaks(driver=driver)]
+    # A driver frees nothing after a fault, so what it still holds is not the test's mistake.
+    drivers = [api.driver for api in loader.loaded() if not _has_faulted(api)]
+    debuggers = [driver for driver in drivers if isinstance(driver, rawcuda.debug.Debugger)]
+    return [leak for debugger in debuggers for leak in rawcuda.debug.leaks(driver=debugger)]

@@ -1,0 +1,53 @@
+import pytest
+
+from tests.support import KERNELS, python
+
+SUITE = f"""
+import contextlib, numpy as np, pytest, rawcuda
+
+def trap(ctx):
+    ctx.load({str(KERNELS / "mistakes.ptx")!r}).kernels["trap"].launch(grid=1, block=1)
+
+def fault(ctx):
+    with pytest.raises(rawcuda.CudaError):
+        trap(ctx)
+        ctx.synchronize()
+
+def works(ctx):
+    assert ctx.upload(np.int8(3)).download() == 3
+
+def test_bad_fault(rawcuda_context):
+    trap(rawcuda_context)
+    rawcuda_context.synchronize()
+
+def test_after_a_fault(rawcuda_context):
+    works(rawcuda_context)
+
+def test_expected_fault(rawcuda_context):
+    fault(rawcuda_context)
+
+def test_without_a_fixture_after_a_fault():
+    with rawcuda.Context(driver="cpu") as ctx:
+        works(ctx)
+        fault(ctx)
+
+def test_after_a_fault_without_a_fixture(rawcuda_context):
+    works(rawcuda_context)
+
+def test_fault_left_queued(rawcuda_context):
+    with contextlib.suppress(rawcuda.KernelError):  # Debug mode raises it at the launch.
+        trap(rawcuda.shared_context())
+
+def test_after_a_queued_fault(rawcuda_context):
+    works(rawcuda_context)
+"""
+
+
+@pytest.mark.parametrize("option", ["--rawcuda-driver=auto", "--rawcuda-driver=cpu", "--rawcuda-leaks"])
+def test_a_fault_on_the_cpu_driver_fails_only_its_own_test(tmp_path, option):
+    (tmp_path / "test_it.py").write_text(SUITE)
+    command = ["-m", "pytest", "-q", "-rfE", "-p", "rawcuda.pytest_plugin", option]
+    variables = {"CUDA_VISIBLE_DEVICES": "", "RAWCUDA_DRIVER": "", "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
+    printed = python(*command, cwd=tmp_path, **variables).stdout
+    failed = [line.split()[1] for line in printed.splitlines() if line.startswith(("FAILED", "ERROR"))]
+    assert failed == ["test_it.py::test_bad_fault"], printed
