@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import inspect
+import sys
 import typing
+from contextlib import ExitStack
 from types import GenericAlias, NoneType
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, NamedTuple, TypeVar
 
@@ -56,7 +58,7 @@ class Struct(Compound):
             raise ArgumentError(
                 f"{cls.__name__} cannot inherit fields, whose C++ layout varies; embed the struct"
             )
-        cls._names = tuple(inspect.get_annotations(cls))
+        cls._names = _field_names(cls)
         if reserved := [name for name in cls._names if hasattr(Struct, name) or name == "_layout"]:
             raise ArgumentError(f"{cls.__name__}.{reserved[0]} has a name that Struct itself uses")
         cls._layout = StructLayout(cls, _checked_alignment(alignas))
@@ -133,6 +135,22 @@ def vector_type(name: str) -> Numbers | None:
     if cxx is None or cxx.scalar is None or not cxx.lanes:
         return None
     return Numbers(name, cxx.scalar, (cxx.lanes,), cxx.target_alignment)
+
+
+def _field_names(cls: type[Struct]) -> tuple[str, ...]:
+    """Evaluate the annotations of a class that is being defined, and return their names."""
+    if sys.version_info >= (3, 14):
+        from annotationlib import Format, get_annotations
+
+        # Python 3.14 allows unquoted names of classes that are not defined yet. Those become forward
+        # references. Everything else is evaluated now, before a variable in it can change. An annotation
+        # looks in its class first, so there the class's own name hides any earlier class of that name.
+        with ExitStack() as undo:
+            if cls.__name__ not in vars(cls):
+                setattr(cls, cls.__name__, cls)
+                undo.callback(delattr, cls, cls.__name__)
+            cls.__annotations__ = get_annotations(cls, format=Format.FORWARDREF)
+    return tuple(inspect.get_annotations(cls))
 
 
 def _member(name: str, hint: Any) -> Member:
