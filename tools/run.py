@@ -1,4 +1,4 @@
-"""Sets up .venv if need be, then runs the demo or the tests in it. Needs only Python.
+"""Sets up .venv if need be, then runs the demo or the tests in it. It needs only Python.
 
 python tools/run.py demo
 python tools/run.py test [pytest options]
@@ -6,6 +6,8 @@ python tools/run.py test [pytest options]
 
 from __future__ import annotations
 
+import importlib.util
+import platform
 import subprocess
 import sys
 import venv
@@ -14,16 +16,32 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parents[1]
 ENVIRONMENT = ROOT / ".venv"
 PYTHON = ENVIRONMENT / ("Scripts/python.exe" if sys.platform == "win32" else "bin/python")
+MIN_PYTHON = (3, 11)
+# Each command has what pip installs for it, and the module and arguments that it runs.
 COMMANDS = {"demo": (".", ["rawcuda", "demo"]), "test": (".[test]", ["pytest"])}
 
 
+def create_environment() -> None:
+    """Create .venv, or exit with the reason why this Python cannot."""
+    if sys.version_info < MIN_PYTHON:
+        sys.exit(f"rawcuda needs Python 3.11 or later, and {sys.executable} is {platform.python_version()}")
+    if not importlib.util.find_spec("ensurepip"):
+        sys.exit(
+            f"cannot create {ENVIRONMENT}: {sys.executable} has no ensurepip module. "
+            "On Debian and Ubuntu, install it with `sudo apt install python3-venv`"
+        )
+    venv.create(ENVIRONMENT, with_pip=True, symlinks=sys.platform != "win32")
+
+
 def install(name: str, requirement: str) -> None:
-    """Skipped if it was done for pyproject.toml as that now stands."""
+    """Install a command's requirement, unless that has been done since pyproject.toml last changed."""
     stamp, wanted = ENVIRONMENT / f"installed-for-{name}", (ROOT / "pyproject.toml").read_bytes()
     if PYTHON.exists() and stamp.exists() and stamp.read_bytes() == wanted:
         return
+    # A working environment is left as it is, because another Python than this one may have made it.
+    if not (PYTHON.exists() and any(PYTHON.parent.glob("pip*"))):
+        create_environment()
     print(f"Installing into {ENVIRONMENT}", file=sys.stderr)
-    venv.create(ENVIRONMENT, with_pip=True, symlinks=sys.platform != "win32")
     pip = ["pip", "install", "--quiet", "--disable-pip-version-check", "--editable", requirement]
     if status := run_module(pip):
         sys.exit(status)
