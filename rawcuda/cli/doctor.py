@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import json
+import sys
 import tempfile
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -15,6 +16,7 @@ import numpy as np
 import rawcuda
 from rawcuda import raw
 from rawcuda.cli import npy, options
+from rawcuda.nvrtc import newest_ptx_version
 from rawcuda.shipped import ptx_path
 
 FORMAT = 1
@@ -104,22 +106,14 @@ def _launch(device: rawcuda.Device) -> str:
 
 
 def _newest_ptx(device: rawcuda.Device) -> str:
-    """By trying, since no call tells. CUDA 12 came with PTX 8, and each major version adds one."""
-    newest, target = device._cu.version[0] - 4, "sm_{}{}".format(*device.compute_capability)
     with rawcuda.Context(device) as ctx:
-        for version in (f"{major}.{minor}" for major in (newest, newest - 1) for minor in range(9, -1, -1)):
-            try:
-                ctx.load(
-                    f".version {version}\n.target {target}\n.address_size 64\n.entry k() {{ ret; }}".encode()
-                )
-            except rawcuda.CudaError:
-                continue
-            return f"the driver takes PTX up to version {version}"
-    raise rawcuda.DriverError("the driver loaded no PTX")
+        return f"the driver takes PTX up to version {newest_ptx_version(ctx)}"
 
 
 def _keeper(device: rawcuda.Device) -> str:
     """With a daemon of its own, so that the user's entries and quota are left alone."""
+    if sys.platform != "linux":
+        return "not checked, because the keeper works only on Linux; nothing else needs it"
     from rawcuda.keeper.connection import Connection, NotRunningError
     from rawcuda.keeper.startup import socket_path
 

@@ -1,4 +1,5 @@
 import json
+import sys
 
 import rawcuda
 from tests.support import only_cpu, only_linux, python
@@ -39,3 +40,12 @@ def test_each_check_can_fail(cu, command, keeper_path, monkeypatch):
     assert "must be private" in findings(printed)["keeper"]["finding"]
     monkeypatch.setattr(rawcuda.Kernel, "launch", lambda *_, **__: None)
     assert "gave wrong results" in findings(command("doctor", "--json")[1])["launch"]["finding"]
+
+
+@only_cpu
+def test_having_no_keeper_is_no_failure_on_windows(cu, command, monkeypatch):
+    monkeypatch.setattr(sys, "platform", "win32")
+    status, printed, _ = command("doctor", "--json")
+    monkeypatch.undo()
+    assert status == 0
+    assert "the keeper works only on Linux" in findings(printed)["keeper"]["finding"]
