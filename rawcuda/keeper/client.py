@@ -10,7 +10,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from rawcuda import raw
-from rawcuda.core import virtual
+from rawcuda.core import virtual, waiting
 from rawcuda.core.allocation import Allocation, no_room, with_room
 from rawcuda.core.buffer import Buffer
 from rawcuda.core.collector import collect
@@ -18,12 +18,12 @@ from rawcuda.core.context import BaseContext
 from rawcuda.core.device import Device, devices
 from rawcuda.core.layout import Layout, Order, ShapeLike
 from rawcuda.core.values import dtype_from_text, dtype_to_text, kind_of
-from rawcuda.errors import ArgumentError, CudaError, KeeperError
+from rawcuda.errors import ArgumentError, CudaError, KeeperError, SymbolError
 from rawcuda.keeper import cargo
 from rawcuda.keeper.attachment import Attachment
 from rawcuda.keeper.connection import check_arrival, connect, descriptors, listing
 from rawcuda.keeper.keeperd import wire
-from rawcuda.keeper.startup import os_errors
+from rawcuda.keeper.startup import os_errors, socket_path
 from rawcuda.trees import portable
 from rawcuda.trees.atlas import Atlas
 from rawcuda.trees.tree import plant
@@ -42,7 +42,7 @@ class Keeper:
     def __init__(self, ctx: BaseContext, *, path: str | os.PathLike[str] | None = None) -> None:
         if not isinstance(ctx, BaseContext):
             raise ArgumentError(f"Keeper takes a Context, got {kind_of(ctx)}")
-        self._ctx, self._context = ctx, ctx._resource
+        self._context = ctx._resource
         with self._context.use():
             self._connection = connect(path)
 
@@ -51,6 +51,8 @@ class Keeper:
 
         An array lands in C order and a buffer in its own, unless `order` says otherwise.
         """
+        checked_name(name)
+        self._wait_for_queued_work()  # Any stream may still be writing the value, even a pinned host array.
         layout, atlas, write = cargo.pack(value, self._context, order)
         with self._filling(name, layout, atlas, replace) as buffer:
             write(buffer)
@@ -59,7 +61,7 @@ class Keeper:
         self, name: str, shape: ShapeLike, dtype: DTypeLike, *, replace: bool = False, order: Order = "C"
     ) -> AbstractContextManager[Buffer]:
         """A buffer for a `with` block to fill. It becomes the entry if the block ends well, and is closed."""
-        return self._filling(name, Layout.packed(shape, dtype, order), None, replace)
+        return self._filling(checked_name(name), Layout.packed(shape, dtype, order), None, replace)
 
     def get(self, name: str, *, read_only: bool = False) -> Any:
         """The entry as a `Buffer` or `Tree`, which can be pickled. Closing that leaves the entry kept."""
@@ -72,10 +74,16 @@ class Keeper:
 
     def names(self) -> list[str]:
         """In sorted order."""
-        return [entry["name"] for entry in listing(self._connection)["entries"] if entry["state"] == "kept"]
+        entries = listing(self._connection)["entries"]
+        # An older daemon can list a name twice while it is being replaced.
+        return sorted({entry["name"] for entry in entries if entry["state"] == "kept"})
 
     def __contains__(self, name: object) -> bool:
-        return name in self.names()
+        try:
+            self._connection.describe(checked_name(name))
+        except (ArgumentError, SymbolError):
+            return False
+        return True
 
     def __repr__(self) -> str:
         return f"<Keeper at {self._connection.path}>"
@@ -113,10 +121,19 @@ class Keeper:
                     yield buffer
                     if atlas:
                         sent.append(self._file_of(portable.dump(atlas)))
-                    self._ctx.synchronize()
+                    self._wait_for_queued_work()
+                    waiting.raise_callback_error(self._context.state)
                     self._connection.ask("publish", hold=hold, sent=sent)
                 finally:
                     del lease
+
+    def _wait_for_queued_work(self) -> None:
+        """Wait for the default stream and for every stream that rawcuda has work on.
+
+        cuCtxSynchronize would invalidate a graph capture that another library has in progress.
+        """
+        with self._context.use():
+            waiting.for_streams(self._context.state, default_too=True)
 
     def _reserve(
         self, name: str, layout: Layout, atlas: Atlas | None, replace: bool, sent: list[int]
@@ -145,7 +162,7 @@ class Keeper:
                 entry = connection.ask(
                     "reserve",
                     id=hold,
-                    name=checked_name(name),
+                    name=name,
                     replace=bool(replace),
                     device=device.uuid,
                     mapped_bytes=mapped_bytes,
@@ -161,7 +178,7 @@ class Keeper:
 
     def _file_of(self, data: bytes) -> int:
         """A descriptor of a file with no name, so that large atlases cost the daemon no memory."""
-        folder = self._connection.path.parent
+        folder = socket_path(self._connection.path).parent
         with os_errors(f"write the tree's atlas in {folder}"), tempfile.TemporaryFile(dir=folder) as file:
             file.write(data)
             return os.dup(file.fileno())

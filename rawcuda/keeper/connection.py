@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from rawcuda.errors import ArgumentError, Error, KeeperError, NameTakenError, SymbolError
-from rawcuda.keeper.keeperd import wire
+from rawcuda.keeper.keeperd import paths, wire
 from rawcuda.keeper.keeperd.wire import Message
 from rawcuda.keeper.startup import os_errors, socket_path, start_daemon
 
@@ -62,16 +62,22 @@ class Connection:
     ) -> Message:
         request = {"op": op, "id": next(self._ids), **fields}
         with self._lock, descriptors() as unwanted:
-            if self.fate:
-                raise KeeperError(f"the keeper's daemon (process {self.process}) {self.fate}. {_AFTERMATH}")
-            if self._channel is None:
-                self._open()
-            reply = self._exchange(request, sent, unwanted if received is None else received)
-            if "id" in reply:
-                return _accepted(reply)
-            # A daemon that left for want of work had nothing of ours, and another will do as well.
-            self._hang_up("" if reply["error"] == "idle" else reply["message"])
-            return self.ask(op, sent=sent, received=received, **fields)
+            while not self.fate:
+                if self._channel is None:
+                    self._open()
+                reply = self._exchange(request, sent, unwanted if received is None else received)
+                if "id" in reply:
+                    return _accepted(reply)
+                # A daemon that left for want of work had nothing of ours, and another will do as well.
+                self._hang_up("" if reply["error"] == "idle" else reply["message"])
+            raise KeeperError(f"the keeper's daemon (process {self.process}) {self.fate}. {_AFTERMATH}")
+
+    def describe(self, name: str) -> Message:
+        """Return one entry without keeping a hold on it. Raise SymbolError if there is none."""
+        with self.new_hold() as hold:
+            entry = self.ask("get", id=hold, name=name)
+        self.release(hold)
+        return entry
 
     @contextlib.contextmanager
     def new_hold(self) -> Iterator[int]:
@@ -95,7 +101,7 @@ class Connection:
     def is_usable(self) -> bool:
         with contextlib.suppress(KeeperError):
             if not self.fate:
-                self.ask("list", after=2**53 - 1)
+                self.ask("hello", version=wire.VERSION, process=os.getpid())
         return not self.fate
 
     def close(self) -> None:
@@ -111,7 +117,7 @@ class Connection:
                 raise NotRunningError(f"no keeper is running at {self.path}")
             if time.monotonic() > deadline:
                 raise KeeperError(f"a daemon has locked {self.path}.lock, but does not listen on {self.path}")
-            start_daemon(self.path)
+            start_daemon(socket_path(self.path))  # The directory may have been deleted meanwhile.
             time.sleep(min(attempt / 50, 0.5))  # another client's daemon won, and is not listening yet
 
     def _greet(self) -> bool:
@@ -124,8 +130,9 @@ class Connection:
                 try:
                     channel.connect(os.fspath(self.path))
                 except (FileNotFoundError, ConnectionRefusedError):
-                    self._hang_up("")
-                    return False
+                    if not _connect_to_abstract_address(channel, self.path):
+                        self._hang_up("")
+                        return False
             if (user := wire.peer_user(channel)) != os.geteuid():
                 raise KeeperError(f"{self.path} is served by user {user}, not by you (user {os.geteuid()})")
             hello = {"op": "hello", "id": next(self._ids), "version": wire.VERSION, "process": os.getpid()}
@@ -187,12 +194,13 @@ def connect(path: str | os.PathLike[str] | None = None) -> Connection:
 def listing(connection: Connection) -> Message:
     """Every entry that takes memory, by name, and the quota."""
     entries: list[Message] = []
-    while True:
-        page = connection.ask("list", after=entries[-1]["generation"] if entries else 0)
-        entries += page["entries"]
-        if not page["more"]:
-            entries.sort(key=lambda entry: (entry["name"], entry["age_seconds"]))
-            return {"entries": entries, "quota_bytes": page["quota_bytes"]}
+    with connection._lock:  # The daemon follows one listing at a time for each connection.
+        while True:
+            page = connection.ask("list", after=entries[-1]["generation"] if entries else 0)
+            entries += page["entries"]
+            if not page["more"]:
+                entries.sort(key=lambda entry: (entry["name"], entry["age_seconds"]))
+                return {"entries": entries, "quota_bytes": page["quota_bytes"]}
 
 
 @contextlib.contextmanager
@@ -212,6 +220,15 @@ def check_arrival(received: list[int], count: int) -> None:
         raise KeeperError(
             "this process has no file descriptor to spare; close some files, or raise `ulimit -n`"
         )
+
+
+def _connect_to_abstract_address(channel: socket.socket, path: Path) -> bool:
+    """Reach a daemon whose socket file was deleted. Return False if this user has none."""
+    try:
+        channel.connect(paths.abstract_address(path))
+    except OSError:
+        return False
+    return wire.peer_user(channel) == os.geteuid()
 
 
 def _accepted(reply: Message) -> Message:

@@ -10,7 +10,8 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
-from rawcuda.errors import KeeperError
+from rawcuda.errors import ArgumentError, KeeperError
+from rawcuda.keeper.keeperd import paths
 
 _LONGEST_PATH = 107  # sockaddr_un has room for no more
 
@@ -18,9 +19,14 @@ _LONGEST_PATH = 107  # sockaddr_un has room for no more
 def socket_path(given: str | os.PathLike[str] | None) -> Path:
     if sys.platform != "linux":
         raise KeeperError(f"the keeper works only on Linux, and this is {sys.platform}")
-    # Not under TMPDIR or XDG_RUNTIME_DIR, which differ between a user's shell, notebook and batch jobs.
-    default = f"/tmp/rawcuda-{os.geteuid()}/keeper"
-    path = Path(given or os.environ.get("RAWCUDA_KEEPER") or default).expanduser().absolute()
+    if not isinstance(given, str | os.PathLike | None):
+        raise ArgumentError(f"the keeper's path must be a str or a Path, got {given!r:.60}")
+    chosen = given or os.environ.get("RAWCUDA_KEEPER") or paths.default_directory() / "keeper"
+    try:
+        path = Path(chosen).expanduser().absolute()
+        os.path.realpath(path)  # This refuses null characters, and those that no file name can have.
+    except (OSError, RuntimeError, TypeError, ValueError) as error:
+        raise KeeperError(f"cannot use {chosen!r} as the keeper's socket: {error}") from None
     if len(bytes(path)) > _LONGEST_PATH:
         raise KeeperError(
             f"a socket's path has at most {_LONGEST_PATH} bytes, and {path} has {len(bytes(path))}"
@@ -28,7 +34,7 @@ def socket_path(given: str | os.PathLike[str] | None) -> Path:
     with os_errors(f"use {path.parent} for the keeper"):
         path.parent.mkdir(0o700, parents=True, exist_ok=True)
         folder = path.parent.lstat()
-        if folder.st_uid != os.geteuid() or folder.st_mode & 0o077:
+        if not paths.is_private(folder):
             raise KeeperError(
                 f"the keeper's directory must be private, but {path.parent} is "
                 f"{stat.filemode(folder.st_mode)} and user {folder.st_uid}'s. "

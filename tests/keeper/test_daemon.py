@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 
 import rawcuda
 from rawcuda.keeper.connection import Connection
-from rawcuda.keeper.keeperd import server, store, wire
+from rawcuda.keeper.keeperd import endpoint, paths, server, store, wire
 from rawcuda.keeper.keeperd.ranges import REGION, SLOT, Ranges
 from tests.keeper.support import daemon_of, descriptor_count, entries, states
 from tests.support import eventually, is_running, only_cpu, only_linux, refused
@@ -92,11 +92,52 @@ def test_it_exits_only_with_nothing_kept_or_held(cpu, keeper_path, monkeypatch):
 
 
 @only_cpu
-def test_a_deleted_socket_comes_back(keeper, keeper_path):
+@pytest.mark.parametrize("names", ["keeper", "keeper.lock", "keeper keeper.lock"])
+@pytest.mark.parametrize("has_visitor", [False, True])
+def test_deleted_files_come_back_and_no_entry_is_lost(keeper, keeper_path, names, has_visitor):
     keeper.put("x", ONE)
-    keeper_path.unlink()
-    with closing(Connection(keeper_path, may_start=True)) as newcomer:
-        assert newcomer.process == daemon_of(keeper)
+    for name in names.split():
+        keeper_path.with_name(name).unlink()
+    if has_visitor:
+        with closing(Connection(keeper_path, may_start=True)) as newcomer:
+            assert newcomer.process == daemon_of(keeper)
+    eventually(lambda: keeper_path.is_socket() and keeper_path.with_suffix(".lock").exists())
+    with closing(Connection(keeper_path, may_start=False)) as newcomer:
+        assert newcomer.describe("x")["address"] == keeper.get("x").address
+    keeper.put("y", ONE + 1)
+    assert (keeper.get("x").download(), keeper.get("y").download()) == (1, 2)
+
+
+def test_the_default_directory_comes_back(cpu, keeper_path, monkeypatch):
+    directory = keeper_path.parent / "default"
+    directory.mkdir(0o700)
+    monkeypatch.setattr(paths, "default_directory", lambda: directory)
+    with in_a_thread(directory / "keeper"):
+        rawcuda.Keeper(cpu, path=directory / "keeper").put("x", ONE)
+        directory.rename(keeper_path.parent / "deleted")
+        eventually((directory / "keeper").is_socket)
+        assert directory.stat().st_mode & 0o777 == 0o700
+        with closing(Connection(directory / "keeper", may_start=False)) as newcomer:
+            assert newcomer.describe("x")["nbytes"] == 4
+
+
+def test_its_files_never_look_old_to_a_cleaner(keeper_path, monkeypatch):
+    monkeypatch.setattr(endpoint, "_TOUCH_INTERVAL_SECONDS", 0)
+    with in_a_thread(keeper_path):
+        files = [keeper_path.parent, *keeper_path.parent.iterdir()]
+        for file in files:
+            os.utime(file, (0, 0))
+        eventually(lambda: all(file.stat().st_mtime > 0 for file in files))
+
+
+def test_a_keeper_goes_on_after_its_idle_daemon_and_directory_have_gone(cpu, keeper_path, monkeypatch):
+    monkeypatch.setenv("RAWCUDA_KEEPER_LINGER", "0.2")
+    keeper = rawcuda.Keeper(cpu)
+    daemon = daemon_of(keeper)
+    eventually(lambda: not is_running(daemon))
+    shutil.rmtree(keeper_path.parent)
+    keeper.put("x", [ONE])
+    assert keeper.names() == ["x"]
 
 
 def test_it_does_not_outlive_its_directory(cpu, keeper_path):
@@ -136,6 +177,11 @@ def test_a_bad_setting_is_named(cpu, monkeypatch, name, value):
 def test_the_place_of_the_socket_is_checked(cpu, keeper_path):
     with refused(rawcuda.KeeperError, "a socket's path has at most 107 bytes"):
         rawcuda.Keeper(cpu, path=keeper_path.parent / ("x" * 100))
+    for path in (f"{keeper_path}\0", f"{keeper_path}\ud800", "~no such user/keeper"):
+        with refused(rawcuda.KeeperError, f"cannot use {path!r} as the keeper's socket"):
+            rawcuda.Keeper(cpu, path=path)
+    with refused(rawcuda.ArgumentError, "must be a str or a Path, got 5"):
+        rawcuda.Keeper(cpu, path=5)
     keeper_path.write_text("precious")
     with refused(rawcuda.KeeperError, "exists, and is no socket"):
         rawcuda.Keeper(cpu)
@@ -157,7 +203,6 @@ def in_a_thread(path):
     finally:
         daemon._farewell = wire.RefusalError("stopped", "was stopped")
         thread.join()
-        daemon._listener.close()
 
 
 @pytest.mark.parametrize(
@@ -201,6 +246,37 @@ def test_a_long_listing_comes_in_pages(keeper):
     for name in names:
         keeper.put(name, ONE)
     assert keeper.names() == names
+
+
+@only_cpu
+def test_all_pages_of_a_listing_show_one_moment(keeper, keeper_path):
+    names = sorted(f"{number}{'😀' * 250}" for number in range(60))
+    for name in names:
+        keeper.put(name, ONE)
+    with client(keeper_path) as ask:
+        pages = [ask({"op": "list"})]
+        while pages[-1]["more"]:
+            for name in names:
+                keeper.put(name, ONE, replace=True)
+            pages.append(ask({"op": "list", "after": pages[-1]["entries"][-1]["generation"]}))
+    assert len(pages) > 2
+    assert sorted(entry["name"] for page in pages for entry in page["entries"]) == names
+
+
+@only_cpu
+def test_asking_for_one_name_lists_nothing_and_holds_nothing(ctx, keeper, monkeypatch):
+    keeper.put("x", [ONE])
+    operations, real_send, before = [], wire.send, descriptor_count()
+
+    def send(channel, message, *descriptors):
+        operations.append(message["op"])
+        real_send(channel, message, *descriptors)
+
+    monkeypatch.setattr(wire, "send", send)
+    found = [name in rawcuda.Keeper(ctx) for name in ("x", "y", "", "x" * 256, None, 5)]
+    assert found == [True, False, False, False, False, False]
+    assert set(operations) == {"hello", "get", "release"}
+    assert (states(keeper), descriptor_count()) == ([("x", "kept", 0)], before)
 
 
 GARBAGE = {

@@ -14,7 +14,18 @@ import rawcuda
 from rawcuda.core import virtual
 from rawcuda.cpu import CpuDriver
 from tests.keeper.support import entries, started, states
-from tests.support import in_child, is_allocated, load, once, only_cpu, only_linux, refused, running_child
+from tests.support import (
+    in_child,
+    is_allocated,
+    load,
+    needs_package,
+    once,
+    only_cpu,
+    only_gpu,
+    only_linux,
+    refused,
+    running_child,
+)
 
 pytestmark = only_linux
 
@@ -150,6 +161,49 @@ def test_queued_work_comes_first(ctx, keeper, latch, step):
     assert keeper.get("new" if step == "publishing" else "old").download() == 9
 
 
+@pytest.mark.parametrize("source", ["buffer", "view", "tree", "pinned array", "list of pinned arrays"])
+def test_put_comes_after_work_on_other_streams(ctx, keeper, latch, source):
+    side, pinned = ctx.create_stream(non_blocking=True), ctx.pinned(1, np.int32)
+    pinned[:] = 0
+    buffer, tree, mapped = ctx.upload(pinned), ctx.upload_tree([pinned]), ctx.as_buffer(pinned)
+    value, written = {
+        "buffer": (buffer, buffer),
+        "view": (buffer[:], buffer),
+        "tree": (tree, tree[0]),
+        "pinned array": (pinned, mapped),
+        "list of pinned arrays": ([pinned], mapped),
+    }[source]
+    latch.hold(side)
+    once(latch.kernels["store"], written, 9, stream=side)
+    threading.Timer(0.2, latch.open).start()
+    keeper.put("x", value)
+    assert np.ravel(keeper.get("x").download()).tolist() == [9]
+
+
+@only_gpu
+@needs_package("torch")
+def test_put_comes_after_the_work_of_the_arrays_own_library(keeper):
+    import torch
+
+    with torch.cuda.stream(torch.cuda.Stream()):
+        tensor = torch.zeros(4, device="cuda")
+        tensor += 4  # Loading this kernel later could wait for the device.
+        torch.cuda._sleep(10**8)
+        tensor += 5
+        keeper.put("x", tensor)
+    assert keeper.get("x").download().tolist() == [9] * 4
+
+
+def test_an_entry_is_published_without_waiting_for_the_whole_context(keeper, spy):
+    """cuCtxSynchronize would invalidate another library's graph capture."""
+    names_at_each_wait = []
+    with rawcuda.Context(driver=spy) as ctx:
+        spy.hooks["cuCtxSynchronize"] = lambda: names_at_each_wait.append(keeper.names())
+        rawcuda.Keeper(ctx).put("x", GRID)
+    assert [] not in names_at_each_wait
+    assert keeper.names() == ["x"]
+
+
 def test_replacing_is_explicit_and_holders_keep_the_old(keeper):
     keeper.put("x", np.int32([1]))
     old = keeper.get("x")
@@ -236,6 +290,8 @@ MISTAKES = {
     "a str of 1 to 255 characters, got 0 characters": lambda keeper: keeper.get(""),
     "a str of 1 to 255 characters, got a bytes": lambda keeper: keeper.drop(b"x"),
     "put cannot tell which C type the float 1.5 stands for": lambda keeper: keeper.put("x", 1.5),
+    "put would lose a masked array's mask": lambda keeper: keeper.put("x", np.ma.masked_less(GRID, 1)),
+    "mask": lambda keeper: keeper.put("x", [GRID, np.ma.masked_less(GRID, 1)]),
     "numbers go in an array": lambda keeper: keeper.put("x", [1, 2]),
     "cannot be described to another process": lambda keeper: keeper.put("x", np.zeros(1, OVERLAPPING)),
     "described in 16,384 characters": lambda keeper: keeper.put("x", np.zeros(1, "i1," * 2000)),

@@ -35,7 +35,7 @@ def kill(process):
 
 
 @pytest.mark.parametrize(
-    "moment", ["cuMemCreate", "cuMemcpyHtoDAsync", "cuCtxSynchronize", "cuMemUnmap", "afterwards"]
+    "moment", ["cuMemCreate", "cuMemcpyHtoDAsync", "cuStreamSynchronize", "cuMemUnmap", "afterwards"]
 )
 def test_the_creator_is_killed(keeper, moment):
     daemon = daemon_of(keeper)

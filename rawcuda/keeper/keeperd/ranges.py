@@ -50,7 +50,7 @@ class Claims:
 
 class Ranges:
     def __init__(self, path: Path, region: range = REGION) -> None:
-        self._own, self._onlooker = Claims(path), Claims(path)
+        self._own, self._observers = Claims(path), [Claims(path)]
         self._region = region
         # From a random start, two daemons that one process uses are unlikely to choose alike.
         self._next = random.choice(region[::SLOT])
@@ -62,7 +62,8 @@ class Ranges:
         for start in (self._next, self._region.start):
             while start + length <= self._region.stop:
                 span = range(start, start + length)
-                if (end := self._onlooker.end_of_rival(span)) is None:
+                end = max(observer.end_of_rival(span) or 0 for observer in self._observers)
+                if not end:
                     self._own.add(span)
                     self._next = span.stop
                     return span
@@ -72,6 +73,12 @@ class Ranges:
     def give_back(self, span: range) -> None:
         self._own.remove(span)
 
+    def also_check(self, path: Path) -> None:
+        """Respect the locks in a file that has replaced the first one, which still holds our own locks."""
+        earlier, self._observers[1:] = self._observers[1:], [Claims(path)]
+        for observer in earlier:
+            observer.close()
+
     def close(self) -> None:
-        self._own.close()
-        self._onlooker.close()
+        for locks in (self._own, *self._observers):
+            locks.close()

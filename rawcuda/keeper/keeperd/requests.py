@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import resource
+from collections import deque
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -114,15 +115,16 @@ class Request:
         return Reply({})
 
     def _list(self) -> Reply:
-        store, after = self._store, self._field("after", _COUNT, 0)
-        page, room, has_more = [], _PAGE_BYTES, False
-        for generation in sorted(generation for generation in store.entries if generation > after):
-            described = store.entries[generation].as_message()
-            room -= len(wire.encode(described)) + 1
-            if has_more := room < 0:
-                break
-            page.append(described)
-        return Reply({"entries": page, "more": has_more, "quota_bytes": store.quota_bytes})
+        """Send the next page. All pages show one moment, so no replaced name is doubled or missed."""
+        client, entries, after = self._holder, self._store.entries, self._field("after", _COUNT, 0)
+        if not client.unlisted or after != client.listed_through:
+            generations = sorted(generation for generation in entries if generation > after)
+            client.unlisted = deque(entries[generation].as_message() for generation in generations)
+        page, room = [], _PAGE_BYTES
+        while client.unlisted and (room := room - len(wire.encode(client.unlisted[0])) - 1) >= 0:
+            page.append(client.unlisted.popleft())
+            client.listed_through = page[-1]["generation"]
+        return Reply({"entries": page, "more": bool(client.unlisted), "quota_bytes": self._store.quota_bytes})
 
     def _stop(self) -> Reply:
         count = sum(entry.state != "dropped" for entry in self._store.entries.values())

@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import contextlib
-import fcntl
+import errno
 import os
 import selectors
 import socket
 import time
 from pathlib import Path
+from typing import cast
 
 from . import wire
-from .ranges import Claims, Ranges
+from .endpoint import Endpoint
+from .ranges import Claims
 from .requests import Reply, Request, out_of_descriptors
 from .store import Holder, Store
 from .wire import RefusalError
@@ -23,78 +25,69 @@ _TICK_SECONDS = 1.0
 class Server:
     def __init__(self, path: Path, quota_bytes: int | None, linger_seconds: float) -> None:
         """Raises BlockingIOError if another daemon has this path."""
-        self._path, self._lock_path = path, Path(f"{path}.lock")
         self._linger_seconds = linger_seconds
-        self._lock = os.open(self._lock_path, os.O_RDONLY | os.O_CREAT, 0o600)
-        fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        self._store = Store(Ranges(self._lock_path), quota_bytes)
-        self._clients: dict[socket.socket, Holder] = {}
         self._selector = selectors.DefaultSelector()
-        self._spare = os.dup(self._lock)
+        self._endpoint = Endpoint(path, self._selector)
+        self._store = Store(self._endpoint.ranges, quota_bytes)
+        self._clients: dict[socket.socket, Holder] = {}
+        self._spare = os.open(os.devnull, os.O_RDONLY)
         self._farewell: RefusalError | None = None
-        self._listen()
 
     def run(self) -> None:
-        last_needed = time.monotonic()
+        last_needed = last_checked = time.monotonic()
         while self._farewell is None:
             events = self._selector.select(min(_TICK_SECONDS, self._linger_seconds))
             for key, _ in events:
-                if key.fileobj is self._listener:
-                    self._accept()
+                if key.data is None:
+                    self._accept(cast(socket.socket, key.fileobj))
                 elif self._farewell is None:
                     self._serve(key.data)
+            now = time.monotonic()
             if self._store.entries or events:
-                last_needed = time.monotonic()
-            elif time.monotonic() - last_needed >= self._linger_seconds:
+                last_needed = now
+            elif now - last_needed >= self._linger_seconds:
                 self._farewell = RefusalError("idle", "had nothing to keep")
-            if not events:
+            if not events or now - last_checked >= _TICK_SECONDS:
+                last_checked = now
                 self._stay_reachable()
-        if os.fstat(self._lock).st_nlink:
-            self._path.unlink(missing_ok=True)
+        self._endpoint.close()
         for channel in list(self._clients):
             _turn_away(channel, self._farewell)
 
-    def _listen(self) -> None:
-        if self._path.is_socket():  # a stale one, since we have the lock
-            self._path.unlink()
-        self._listener = wire.Channel()
-        self._listener.bind(str(self._path))
-        self._listener.listen(MOST_CLIENTS)
-        self._listener.setblocking(False)
-        self._selector.register(self._listener, selectors.EVENT_READ)
-
     def _stay_reachable(self) -> None:
-        """Entries that nobody can ask for would take device memory for ever."""
-        if not os.fstat(self._lock).st_nlink:
+        if self._endpoint.was_removed_by_user():
             self._farewell = RefusalError("stopped", "ended because its directory was removed")
-        elif not self._path.exists():
-            self._selector.unregister(self._listener)
-            self._listener.close()
-            self._listen()
+        else:
+            with contextlib.suppress(OSError):  # The entries stay, and the next tick tries again.
+                self._endpoint.restore()
 
-    def _accept(self) -> None:
+    def _accept(self, listener: socket.socket) -> None:
         # With the spare closed there is always room to accept, if only to say that there is no more.
         os.close(self._spare)
         try:
-            channel, _ = self._listener.accept()
+            channel, _ = listener.accept()
             channel.setblocking(False)
-            if refusal := self._admit(channel):
+            self._stay_reachable()  # A new client needs the lock file.
+            if refusal := self._farewell or self._admit(channel):
                 _turn_away(channel, refusal)
         except OSError:
             pass  # it has given up already
         finally:
-            self._spare = os.dup(self._lock)
+            self._spare = os.open(os.devnull, os.O_RDONLY)
 
     def _admit(self, channel: socket.socket) -> RefusalError | None:
         if wire.peer_user(channel) != os.geteuid():
             return RefusalError("forbidden", "this keeper belongs to another user")
         if len(self._clients) >= MOST_CLIENTS:
             return RefusalError("limit", f"the keeper has {MOST_CLIENTS:,} clients, its limit")
+        lock_path = self._endpoint.lock_path
         try:
-            with self._lock_path.open():  # leaves room for the spare
-                self._clients[channel] = Holder(Claims(self._lock_path))
-        except OSError:
-            return RefusalError("limit", out_of_descriptors())
+            with lock_path.open():  # leaves room for the spare
+                self._clients[channel] = Holder(Claims(lock_path))
+        except OSError as error:
+            if error.errno == errno.EMFILE:
+                return RefusalError("limit", out_of_descriptors())
+            return RefusalError("limit", f"the keeper's daemon cannot open {lock_path}: {error.strerror}")
         self._selector.register(channel, selectors.EVENT_READ, channel)
         return None
 

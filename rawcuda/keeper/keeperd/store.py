@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import secrets
 import time
-from collections import Counter
+from collections import Counter, deque
 from dataclasses import dataclass, field
+from itertools import islice
 
 from .ranges import Claims, Ranges
 from .wire import Message, RefusalError, close_all
@@ -20,6 +21,9 @@ class Holder:
     claims: Claims
     process: int = 0
     holds: dict[int, Entry] = field(default_factory=dict)
+    # These are the rest of a listing in progress, and the last generation that it has sent.
+    unlisted: deque[Message] = field(default_factory=deque)
+    listed_through: int = 0
 
 
 @dataclass(eq=False)
@@ -85,8 +89,9 @@ class Store:
     def find(self, name: str, generation: int | None = None) -> Entry:
         entry = self.kept.get(name)
         if entry is None:
-            names = sorted(self.kept)
-            shown = ", ".join(map(repr, names[:8])) + (f" and {len(names) - 8:,} more" if names[8:] else "")
+            names = sorted(islice(self.kept, 8))
+            others = len(self.kept) - len(names)
+            shown = ", ".join(map(repr, names)) + (f" and {others:,} more" if others else "")
             raise RefusalError(
                 "missing", f"nothing is kept as {name!r}; the keeper has {shown or 'no entries'}"
             )
