@@ -3,8 +3,17 @@
 from __future__ import annotations
 
 import argparse
+import ast
+import codecs
+import importlib.util
 import os
+import shutil
 import sys
+import zipfile
+from pathlib import Path
+
+from rawcuda.cli.options import printable
+from rawcuda.errors import ArgumentError
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -36,6 +45,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     from rawcuda.debug.mode.options import Options
 
+    if not arguments.is_module:
+        _check_is_python(arguments.program)
     given = {
         name: value
         for name, value in vars(arguments).items()
@@ -48,3 +59,35 @@ def run(arguments: argparse.Namespace) -> None:
         *arguments.rest,
     ]
     os.execve(sys.executable, command, os.environ | {"RAWCUDA_DEBUG": Options.checked(given).as_text()})
+
+
+def _check_is_python(program: str) -> None:
+    """Refuse an executable, for which Python would report a syntax error or a missing file."""
+    path = Path(program)
+    if path.is_file():
+        kind = _foreign_kind(path)
+    else:
+        kind = "a command on the PATH" if not path.exists() and shutil.which(program) else None
+    if kind:
+        raise ArgumentError(
+            f"{printable(program)} is {kind}, not a Python script; use `rawcuda debug SCRIPT.py` or "
+            "`rawcuda debug -m MODULE`, or compute-sanitizer for a compiled program"
+        )
+
+
+def _foreign_kind(path: Path) -> str | None:
+    """Say what kind of file this is, or return None if it is for Python to run."""
+    with path.open("rb") as file:
+        start = file.read(4096)
+    if start.startswith(importlib.util.MAGIC_NUMBER) or zipfile.is_zipfile(path):
+        return None
+    if start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        raise ArgumentError(f"{printable(str(path))} is in UTF-16, which Python cannot run; save it as UTF-8")
+    if b"\0" in start:
+        return "an executable or other binary file"
+    if start.startswith(b"#!") and b"python" not in start.partition(b"\n")[0]:
+        try:
+            ast.parse(path.read_bytes())  # pip writes Python scripts that begin with #!/bin/sh.
+        except (SyntaxError, ValueError):
+            return "a script for another interpreter"
+    return None

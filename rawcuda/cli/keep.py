@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import argparse
 import json
-import sys
 from collections.abc import Callable
 from contextlib import closing
 from pathlib import Path
@@ -70,6 +69,7 @@ def _ls(arguments: argparse.Namespace) -> None:
 
 def _put(arguments: argparse.Namespace) -> None:
     """Keep a file's array."""
+    checked_name(arguments.name)
     array, order = npy.open_array(arguments.file)
     with options.open_context(arguments) as ctx:
         keeper = rawcuda.Keeper(ctx)
@@ -81,8 +81,10 @@ def _put(arguments: argparse.Namespace) -> None:
 
 def _get(arguments: argparse.Namespace) -> None:
     """Save an entry's array to a file."""
+    checked_name(arguments.name)
+    npy.check_replaceable(arguments.file)
     with _running() as connection:
-        entry = connection.ask("get", name=checked_name(arguments.name))
+        entry = connection.describe(arguments.name)
     if entry["is_tree"]:
         raise rawcuda.ArgumentError(f"kept entry {arguments.name!r} is a tree, which a .npy file cannot hold")
     with (
@@ -101,7 +103,7 @@ def _rm(arguments: argparse.Namespace) -> None:
     with _running() as connection:
         names = [checked_name(name) for name in dict.fromkeys(arguments.names)]
         for name in names:  # so that a misspelled name drops nothing
-            connection.ask("get", name=name)
+            connection.describe(name)
         for name in names:
             connection.ask("drop", name=name)
 
@@ -112,7 +114,7 @@ def _stop(arguments: argparse.Namespace) -> None:
         with _running() as connection:
             connection.ask("stop", force=arguments.force)
     except NotRunningError as error:
-        print(f"rawcuda: {error}", file=sys.stderr)
+        options.print_error(error)
 
 
 def _running() -> closing[Connection]:

@@ -4,16 +4,19 @@ from __future__ import annotations
 
 import math
 import os
+import stat
 import sys
 import tempfile
 import time
+import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO
 
 import numpy as np
 
+from rawcuda.cli.options import printable
 from rawcuda.core.buffer import Buffer
 from rawcuda.core.layout import Order
 from rawcuda.core.values import Array
@@ -22,16 +25,38 @@ from rawcuda.errors import ArgumentError
 PIECE_BYTES = 256 << 20
 QUIET_SECONDS = 0.5
 
+_MAX_HEADER_BYTES = 1 << 16
+_DATA_ALIGNMENT = 64
+
 
 def open_array(path: Path) -> tuple[Array, Order]:
-    """The file's array, mapped and not yet read, and the order that it is stored in."""
+    """Map a file's array without reading it. Return it with the order in which it is stored."""
+    name = printable(str(path))
+    if not stat.S_ISREG(path.stat().st_mode):
+        raise ArgumentError(f"{name} is no regular file; save the array to a .npy file, and name that")
     try:
-        array = np.lib.format.open_memmap(path, "r")
-    except (ValueError, EOFError, SyntaxError) as error:
-        with path.open("rb") as file:
-            hint = "; it is an archive, as from np.savez" if file.read(2) == b"PK" else ""
-        raise ArgumentError(f"{path} is no whole .npy file of plain data: {error}{hint}") from None
+        with warnings.catch_warnings(action="ignore"):  # NumPy warns of headers that it reads all the same.
+            array = np.lib.format.open_memmap(path, "r", max_header_size=_MAX_HEADER_BYTES)
+    except OSError as error:
+        raise OSError(error.errno, error.strerror, os.fspath(path)) from None
+    except Exception as error:  # A damaged header raises whatever Python's parser or NumPy happens to.
+        raise ArgumentError(f"{name} is no whole .npy file of plain data: {_fault(path, error)}") from None
     return np.asarray(array), "C" if array.flags.c_contiguous else "F"
+
+
+def _fault(path: Path, error: Exception) -> str:
+    """Say what is wrong with a file that NumPy could not map."""
+    with path.open("rb") as file:
+        start = file.read(len(np.lib.format.MAGIC_PREFIX))
+    if start.startswith(b"PK"):
+        return "it is an archive, as from np.savez or torch.save; save one array with np.save"
+    if start != np.lib.format.MAGIC_PREFIX:
+        return "it does not begin as one does; save the array with np.save" if start else "it is empty"
+    if "mmap length" in str(error):
+        return "it is cut short, with less data than its header declares"
+    if "Python objects" in str(error):
+        return "it holds pickled Python objects; save an array of numbers"
+    return f"its header is damaged ({printable(str(error).partition(chr(10))[0][:120])})"
 
 
 def upload(target: Buffer, array: Array, title: str) -> None:
@@ -43,36 +68,50 @@ def upload(target: Buffer, array: Array, title: str) -> None:
 
 def download(source: Buffer, file: IO[bytes], title: str) -> None:
     """From a buffer with no gaps."""
-    np.lib.format.write_array_header_2_0(
-        file,
-        {
-            "descr": np.lib.format.dtype_to_descr(source.dtype),
-            "fortran_order": source._layout.order == "F",
-            "shape": source.shape,
-        },
-    )
+    file.write(_header(source))
     flat = _flat(source)
     for piece in _pieces(flat, title):
         file.write(flat[piece].download().view(np.uint8).data)
 
 
+def check_replaceable(path: Path) -> None:
+    """Raise what `replacing` would, so that a command can refuse an output path before it does anything."""
+    _scratch_folder(path).cleanup()
+
+
 @contextmanager
 def replacing(path: Path) -> Iterator[IO[bytes]]:
-    """A file that takes the path's place only if the block ends well."""
-    target = path.resolve()
-    if target.exists() and not target.is_file():
-        raise ArgumentError(f"{path} is no regular file")
-    try:
-        folder = tempfile.TemporaryDirectory(dir=target.parent, prefix=".rawcuda-")
-    except OSError as error:
-        raise OSError(error.errno, error.strerror, os.fspath(path)) from None
-    with folder:
-        draft = Path(folder.name, "draft")
+    """Give a new file to write, which takes the path's place only if the block raises nothing."""
+    with _scratch_folder(path) as folder:
+        target, draft = Path(os.path.realpath(path)), Path(folder, "draft")
         with draft.open("wb") as file:
             yield file
         if target.exists():
             draft.chmod(target.stat().st_mode)
         draft.replace(target)
+
+
+def _scratch_folder(path: Path) -> tempfile.TemporaryDirectory[str]:
+    """Create a folder from which a file can be renamed to this path."""
+    with suppress(FileNotFoundError):
+        if not stat.S_ISREG(path.stat().st_mode):
+            raise ArgumentError(f"{printable(str(path))} is no regular file")
+    try:
+        return tempfile.TemporaryDirectory(dir=Path(os.path.realpath(path)).parent, prefix=".rawcuda-")
+    except OSError as error:
+        raise OSError(error.errno, error.strerror, os.fspath(path)) from None
+
+
+def _header(buffer: Buffer) -> bytes:
+    """Return a header of format 2.0. NumPy's own writer cannot take field names beyond Latin-1."""
+    fields = {
+        "descr": np.lib.format.dtype_to_descr(buffer.dtype),
+        "fortran_order": buffer._layout.order == "F",
+        "shape": buffer.shape,
+    }
+    magic, text = np.lib.format.magic(2, 0), ascii(fields).encode()
+    text += b" " * (-(len(magic) + 4 + len(text) + 1) % _DATA_ALIGNMENT) + b"\n"
+    return magic + len(text).to_bytes(4, "little") + text
 
 
 def shown_size(nbytes: int) -> str:

@@ -55,6 +55,10 @@ def printable(text: str) -> str:
     return text if text.isprintable() and text == text.strip() else repr(text)
 
 
+def print_error(problem: object) -> None:
+    print(f"rawcuda: {problem}", file=sys.stderr, flush=True)
+
+
 def print_table(rows: Sequence[Sequence[str]], indent: str = "") -> None:
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     for row in rows:

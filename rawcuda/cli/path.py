@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import argparse
+import os
+import sys
 from pathlib import Path
 
 from rawcuda.shipped import ptx_path
@@ -13,8 +15,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    print(
-        ptx_path("vector").parent
-        if arguments.what == "kernels"
-        else Path(__file__).parents[1] / arguments.what
-    )
+    package = Path(__file__).parents[1]
+    folder = ptx_path("vector").parent if arguments.what == "kernels" else package / arguments.what
+    # A shell or a build tool reads this, so it must be the path's own bytes, whatever the terminal shows.
+    sys.stdout.buffer.write(os.fsencode(f"{folder}{os.linesep}"))

@@ -4,7 +4,12 @@ from __future__ import annotations
 
 import argparse
 import json
-from contextlib import ExitStack
+import os
+import re
+import sys
+import threading
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, nullcontext
 from pathlib import Path
 from typing import IO, Any
 
@@ -55,29 +60,27 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    if arguments.repeat < 1:
-        raise ArgumentError(f"--repeat takes 1 or more, got {arguments.repeat}")
     paths = [Path(path) for _, path in arguments.save]
-    if len({path.resolve() for path in paths}) < len(paths):
-        raise ArgumentError("--save names one file twice")
-    # No file is replaced until all of them have been written.
-    with ExitStack() as outputs, options.open_context(arguments) as ctx:
-        files = [outputs.enter_context(npy.replacing(path)) for path in paths]
+    _check_options(arguments, paths)
+    with options.open_context(arguments) as ctx:
         module = ctx.load(image_at(arguments.file, ctx.device))
         kernel = module.kernels[arguments.kernel]
         kernel = kernel.typed(arguments.types) if arguments.types else kernel
         values = [words.value_of(word, ctx, uploads=True) for word in arguments.values]
         for name, word in arguments.set:
             module.globals[name].write(words.value_of(word, ctx, uploads=False))
+        targets = {}
         for name, word in arguments.point:
-            module.globals[name].point_to(words.value_of(word, ctx, uploads=True))
-        pointed = [module.globals[name] for name, _ in arguments.point]
-        results = [_result(what, values, module) for what, _ in arguments.save]
+            targets[module.globals[name]] = target = words.value_of(word, ctx, uploads=True)
+            module.globals[name].point_to(target)
+        results = [_result(what, values, module, targets) for what, _ in arguments.save]
 
         milliseconds = _launch(ctx, kernel, values, arguments) / arguments.repeat
-        for result, file, path in zip(results, files, paths, strict=True):
-            _save(result.target() if result in pointed else result, file, path)
-            file.flush()
+        with ExitStack() as outputs:  # No file is replaced until all of them have been written.
+            for result, path in zip(results, paths, strict=True):
+                file = outputs.enter_context(npy.replacing(path))
+                _save(result.target() if result in targets else result, file, path)
+                file.flush()
 
     if arguments.json:
         report = {"kernel": kernel.signature, "launches": arguments.repeat, "milliseconds_each": milliseconds}
@@ -96,18 +99,59 @@ def _launch(
     if arguments.elements is None:
         size = {"grid": arguments.grid or 1, "block": arguments.block or 1}
     launch = kernel.prepare(**size, shared_bytes=arguments.shared_bytes)
-    start = ctx.stream.record()
-    for _ in range(arguments.repeat):
-        launch(*values)
-    end = ctx.stream.record()
-    ctx.synchronize(arguments.timeout)
+    with nullcontext() if arguments.timeout is None else _time_limit(arguments.timeout):
+        start = ctx.stream.record()
+        for _ in range(arguments.repeat):
+            launch(*values)
+        end = ctx.stream.record()
+        ctx.synchronize()
     return end.milliseconds_since(start)
 
 
-def _result(what: str, values: list[Any], module: rawcuda.Module) -> rawcuda.Buffer | rawcuda.Global:
-    """Checked now, so that a mistake costs no run."""
-    if not what.isdecimal():
-        return module.globals[what]
+@contextmanager
+def _time_limit(seconds: float) -> Iterator[None]:
+    """End the process with status 1 if the block takes longer than this.
+
+    An exception cannot do that, since a launch blocks inside the driver once the launch queue is full.
+    """
+
+    def give_up() -> None:
+        try:
+            options.print_error(f"the device is still busy after {seconds:g} s, so no file was saved")
+            sys.stdout.flush()
+        finally:
+            os._exit(1)
+
+    timer = threading.Timer(min(seconds, threading.TIMEOUT_MAX), give_up)
+    timer.daemon = True
+    timer.start()
+    try:
+        yield
+    finally:
+        timer.cancel()
+        timer.join()  # If it has just fired, we must not start on the output files.
+
+
+def _check_options(arguments: argparse.Namespace, paths: list[Path]) -> None:
+    if arguments.repeat < 1:
+        raise ArgumentError(f"--repeat takes 1 or more, got {arguments.repeat}")
+    if arguments.timeout is not None and not arguments.timeout >= 0:
+        raise ArgumentError(f"--timeout takes 0 or more seconds, got {arguments.timeout:g}")
+    if len(set(map(os.path.realpath, paths))) < len(paths):
+        raise ArgumentError("--save names one file twice")
+    for path in paths:
+        npy.check_replaceable(path)
+
+
+def _result(
+    what: str, values: list[Any], module: rawcuda.Module, targets: dict[rawcuda.Global, Any]
+) -> rawcuda.Buffer | rawcuda.Global:
+    """Return what `--save WHAT=` names. Call this before the launch, so that a mistake changes nothing."""
+    if not re.fullmatch("[0-9]{1,9}", what):
+        variable = module.globals[what]
+        if isinstance(targets.get(variable), rawcuda.trees.Tree):
+            raise ArgumentError(f"--save {what}: it points to a tree, which a .npy file cannot hold")
+        return variable
     value = values[int(what) - 1] if 0 < int(what) <= len(values) else None
     if type(value) is not rawcuda.Buffer:
         raise ArgumentError(
@@ -122,4 +166,7 @@ def _save(result: rawcuda.Buffer | rawcuda.Global | None, file: IO[bytes], path:
     elif type(result) is rawcuda.Buffer:
         npy.download(result, file, path.name)
     else:
-        raise ArgumentError(f"{path} cannot hold what its global points to now, which is {result!r}")
+        raise rawcuda.Error(
+            f"the kernel ran, but no file was saved: {options.printable(str(path))} cannot hold what its "
+            f"global points to now, which is {result!r}"
+        )

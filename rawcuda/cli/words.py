@@ -38,7 +38,7 @@ def value_of(word: str, ctx: rawcuda.Context, *, uploads: bool) -> Any:
         dtype, _, shape = rest.partition(":")
         if not re.fullmatch(r"[0-9]{1,18}([x,][0-9]{1,18})*", shape):
             raise ArgumentError(f"{word!r} needs a dtype and a shape, as in zeros:float32:1024x20")
-        buffer = ctx.alloc([*map(int, re.split("[x,]", shape))], dtype)
+        buffer = ctx.alloc([*map(int, re.split("[x,]", shape))], _dtype(dtype))
         buffer.fill(np.zeros((), buffer.dtype))
         return buffer if uploads else buffer.download()
     if word.lower().endswith(".npy"):
@@ -52,7 +52,13 @@ def value_of(word: str, ctx: rawcuda.Context, *, uploads: bool) -> Any:
             f"cannot read {word!r} as a number, a .npy file, zeros:DTYPE:SHAPE, keep:NAME or null"
         )
     with blame(repr(word)):
-        return array_of(number, device_dtype(kind))[()] if has_kind else number
+        return array_of(number, _dtype(kind))[()] if has_kind else number
+
+
+def escape_negative_number(word: str) -> str:
+    """Put a space before a number such as -1e-3, which argparse would otherwise take for an option."""
+    is_plain = re.fullmatch(r"-[0-9]*\.?[0-9]+", word)  # argparse knows these, and they may be names too.
+    return f" {word}" if word.startswith("-") and not is_plain and _number(word) is not None else word
 
 
 def dimensions(text: str) -> tuple[int, ...]:
@@ -66,6 +72,13 @@ def assignment(text: str) -> tuple[str, str]:
     if not name or not value:
         raise argparse.ArgumentTypeError(f"it takes two things with = between them; got {text!r}")
     return name, value
+
+
+def _dtype(text: str) -> np.dtype[Any]:
+    try:
+        return device_dtype(text)
+    except SyntaxError:  # NumPy reads a part of some names as Python.
+        raise ArgumentError(f"{text!r} is not a dtype; use a NumPy name, such as float32") from None
 
 
 def _uploaded(ctx: rawcuda.Context, array: Any, title: str) -> rawcuda.Buffer:

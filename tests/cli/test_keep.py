@@ -38,6 +38,55 @@ def test_a_file_goes_there_and_back_in_pieces(keeper, keep, monkeypatch, array):
 
 
 @only_cpu
+@pytest.mark.filterwarnings("ignore:Stored array in format")
+@pytest.mark.parametrize("names", [["温度", "é"], [f"field {number}" for number in range(600)]])
+def test_field_names_beyond_latin_1_and_long_headers(cu, keep, names):
+    np.save("in.npy", array := np.ones(2, [(name, np.float32) for name in names]))
+    assert keep("put", "x", "in.npy") == keep("get", "x", "out.npy") == (0, "", "")
+    np.testing.assert_array_equal(np.load("out.npy", max_header_size=1 << 16), array, strict=True)
+
+
+@pytest.mark.parametrize(
+    "header",
+    [
+        "{'descr': '<f4', 'fortran_order': False, 'shape': (1,",
+        "{'descr': '<f4', 'fortran_order': False, 'shape': (-1,)}",
+        "{'descr': '<f4', 'fortran_order': False, 'shape': (99999999999999999999999,)}",
+        "{'descr': '<f4', 'fortran_order': False, 'shape': (4294967296, 4294967296, 3)}",
+        "{'descr': 'f4,(', 'fortran_order': False, 'shape': (1,)}",
+        "{'descr': (), 'fortran_order': False, 'shape': (1,)}",
+        "{[]: 1}",
+        "{1: 1, 'a': 1}",
+        "'''",
+        "-" * 9000 + "1",
+        " " * 70_000,
+    ],
+    ids=lambda header: header[:12] + header[-12:],
+)
+def test_any_damaged_header_is_one_line_and_starts_no_daemon(keep, keeper_path, tmp_path, header):
+    length = len(header).to_bytes(4, "little")
+    (tmp_path / "bad.npy").write_bytes(np.lib.format.magic(2, 0) + length + header.encode() + bytes(64))
+    status, _, complaint = keep("put", "x", "bad.npy")
+    assert (status, complaint.count("\n"), keeper_path.exists()) == (1, 1, False)
+    assert complaint.startswith("rawcuda: bad.npy is no whole .npy file of plain data: its header is damaged")
+
+
+def test_a_pipe_or_a_bad_name_is_refused_at_once(keep, keeper_path):
+    os.mkfifo("a\npipe.npy")
+    assert keep("put", "x", "a\npipe.npy")[2].startswith("rawcuda: 'a\\npipe.npy' is no regular file")
+    np.save("x.npy", GRID)
+    assert "1 to 255 characters" in keep("put", "", "x.npy")[2]
+    assert not keeper_path.exists()
+
+
+@only_cpu
+def test_a_name_that_the_terminal_cannot_encode(keeper):
+    keeper.put("温度", GRID)
+    done = python("-m", "rawcuda", "keep", "ls", PYTHONIOENCODING="ascii")
+    assert (done.returncode, done.stderr, "\\u6e29\\u5ea6" in done.stdout) == (0, "", True)
+
+
+@only_cpu
 def test_the_listing(keeper, keep):
     keeper.put("grid", GRID)
     keeper.put("\x1b[2J", [np.zeros(600)])

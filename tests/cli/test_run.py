@@ -79,6 +79,10 @@ MISTAKES = {
     "scale null 2 0 --save 2=other.npy": "argument 2 is no buffer",
     "scale null 2 0 --set nope=1": "no global 'nope'",
     "scale null 2 0 --repeat 0": "--repeat takes 1 or more",
+    "scale null 2 0 --timeout -1": "--timeout takes 0 or more seconds, got -1",
+    "scale null 2 0 --timeout nan": "--timeout takes 0 or more seconds, got nan",
+    "scale zeros:f4,(:1 2 0": "'f4,(' is not a dtype",
+    "scale null (2,f4:1 0": "'(2,f4' is not a dtype",
     "scale zeros:f4:1 2 0 --save 1=./old.npy": "names one file twice",
     "scale zeros:f4:1 2 0 --save 1=absent/new.npy": "absent/new.npy: No such file or directory",
 }
@@ -101,6 +105,10 @@ def test_a_mistake_is_one_line_and_changes_no_file(cu, command, tmp_path, words)
         ("store zeros:i4:1 1 --debug", ""),
         ("copy zeros:i4:1 null --debug --save 1=old.npy", "goes through a null pointer"),
         ("latch zeros:i4:1 --timeout 0.2 --save 1=old.npy", "still busy after 0.2 s"),
+        ("latch zeros:i4:1 --timeout 1 --repeat 5000 --save 1=old.npy", "still busy after 1 s"),
+        ("latch zeros:i4:1 --timeout 0.2 --debug", "still busy after 0.2 s"),
+        ("store zeros:i4:1 1 --timeout 0.2 --repeat 1000000000", "still busy after 0.2 s"),
+        ("store zeros:i4:1 1 --timeout inf", ""),
     ],
 )
 def test_faults_and_endless_kernels(cu, tmp_path, words, message):
@@ -108,7 +116,47 @@ def test_faults_and_endless_kernels(cu, tmp_path, words, message):
     done = python("-m", "rawcuda", "run", KERNELS / "timing.ptx", *words.split(), cwd=tmp_path)
     assert (done.returncode, "Traceback" in done.stderr) == (bool(message), False)
     assert message in done.stderr
-    assert (tmp_path / "old.npy").read_text() == "precious"
+    assert [(path.name, path.read_text()) for path in tmp_path.iterdir()] == [("old.npy", "precious")]
+
+
+@only_linux
+@pytest.mark.parametrize(
+    "words",
+    [
+        "--timeout -1",
+        "--save 2=out.npy",
+        "--save 1=absent/out.npy",
+        "--save 1=loop",
+        "--save 1=.",
+        f"--save 1={'n' * 300}",
+        f"--save {'1' * 5000}=out.npy",
+        "--point squares=keep:tree --save squares=out.npy",
+    ],
+    ids=lambda words: words[:30],
+)
+def test_a_refused_command_leaves_a_kept_entry_as_it_was(keeper, command, words):
+    keeper.put("x", X)
+    keeper.put("tree", [X])
+    Path("loop").symlink_to("loop")
+    Path("k.ptx").write_text(VECTOR.read_text() + ".visible .global .align 8 .u64 squares;")
+    status, _, complaint = command("run", "k.ptx", "scale", "keep:x", 2, 6, "--block", 6, *words.split())
+    assert (status, complaint.count("\n")) == (1, 1)
+    assert np.array_equal(keeper.get("x").download(), X)
+
+
+@pytest.mark.parametrize("number", ["-2", "-2.0", "-2e0", "-0x2", "-.2e1"])
+def test_a_negative_number_keeps_its_place_among_the_arguments(cu, command, number):
+    np.save("x.npy", X)
+    assert command("run", VECTOR, "scale", "--block", 6, "x.npy", number, 6, "--save", "1=y.npy")[0] == 0
+    assert np.array_equal(np.load("y.npy"), -2 * X)
+
+
+def test_big_endian_files_give_the_same_arguments_and_globals(cu, command):
+    np.save("rows.npy", np.array(1, ">u4"))
+    np.save("increment.npy", np.array(1.5, ">f4"))
+    words = "step value:rows.npy 20 --set increment=increment.npy --point population=zeros:>f4:2x20"
+    assert command("run", POPULATION, *words.split(), "--block", 2, "--save", "population=p.npy")[0] == 0
+    assert np.load("p.npy")[:, -1].tolist() == [1.5, 0]
 
 
 @pytest.mark.parametrize(
