@@ -24,6 +24,8 @@ _PATIENCE_AT_THE_END_SECONDS = 5
 
 
 def serve(open_context: Callable[[], rawcuda.Context]) -> None:
+    if sys.__stdin__ is None or sys.__stdout__ is None:
+        raise rawcuda.ArgumentError("standard input and output must both be open to serve requests")
     requests, replies = _private_pipes()
     threading.Thread(target=_end_with_parent, args=(os.getppid(), replies.fileno()), daemon=True).start()
     interruption, session = _Interruption(), Session(open_context)
@@ -32,10 +34,11 @@ def serve(open_context: Callable[[], rawcuda.Context]) -> None:
         converse(session, requests, replies, interruption.allowed)
     try:
         if "ctx" in vars(session):
-            session.ctx.synchronize(_PATIENCE_AT_THE_END_SECONDS)  # launches may be writing kept entries
+            # Launches may still be writing kept entries.
+            session.call("synchronize", {"timeout": _PATIENCE_AT_THE_END_SECONDS})
     except rawcuda.WaitTimeoutError:
         os._exit(0)  # an orderly exit could wait for that kernel
-    except rawcuda.CudaError:
+    except rawcuda.Error:
         pass  # the client has been told, or has not asked
 
 

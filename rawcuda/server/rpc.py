@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import json
 import math
 import traceback
 from collections.abc import Callable
@@ -15,6 +16,7 @@ from rawcuda.server.session import METHODS, Session
 METHOD_NOT_FOUND, INVALID_PARAMS, INTERNAL_ERROR, FAILED = -32601, -32602, -32603, -32000
 
 _MOST_IN_A_BATCH = 1000
+_MAX_DEPTH = 100  # An array has at most 64 axes.
 
 
 class _Rules(NamedTuple):
@@ -81,9 +83,12 @@ def _answer_one(
             'a request is an object with "jsonrpc": "2.0", a "method", and a number or string as its "id"'
         )
         return refusal(ProtocolError(INVALID_REQUEST, problem), number if has_valid_id else None)
+    if not isinstance(given, dict | list):
+        problem = f'"params" must be an object or be left out, got {json.dumps(given):.60}'
+        return refusal(ProtocolError(INVALID_REQUEST, problem), number)
     try:
         arguments = _arguments(name, given, message, may_give_data)
-        result = guard(lambda: METHODS[name](session, **arguments))
+        result = guard(lambda: session.call(name, arguments))
     except (Exception, KeyboardInterrupt) as error:
         if "id" not in request:
             traceback.print_exception(error, limit=0)  # a notification's sender cannot be told
@@ -115,8 +120,20 @@ def _arguments(name: str, given: object, message: Message, may_give_data: bool) 
         )
     if missing := required - arguments.keys():
         raise ProtocolError(INVALID_PARAMS, f"{name} needs {', '.join(sorted(missing))}")
+    if _is_too_deep(given):
+        raise ProtocolError(INVALID_PARAMS, f"params is nested more than {_MAX_DEPTH} levels deep")
     for key, value in given.items():
         if kinds[key] != ["Any"] and type(value).__name__ not in kinds[key]:
             wanted = " or ".join(kinds[key]).replace("NoneType", "null")
             raise ProtocolError(INVALID_PARAMS, f"{name}: {key} takes {wanted}, got {value!r:.60}")
     return arguments
+
+
+def _is_too_deep(params: dict[str, Any]) -> bool:
+    """Return whether converting or printing these parameters could exhaust Python's stack."""
+    level: list[Any] = [params]
+    for _ in range(_MAX_DEPTH):
+        members = (each.values() if type(each) is dict else each for each in level)
+        if not (level := [item for items in members for item in items if type(item) in (list, dict)]):
+            return False
+    return True

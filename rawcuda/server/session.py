@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import ast
+import contextlib
 import os
 from collections.abc import Callable
 from functools import cached_property
@@ -11,11 +13,13 @@ from typing import Any, TypeVar
 import numpy as np
 
 import rawcuda
-from rawcuda.core.layout import Layout
+from rawcuda.core.layout import Layout, Order
 from rawcuda.core.values import Array, array_of, blame, dtype_from_text, dtype_to_text
 from rawcuda.errors import ArgumentError, ClosedError, counted
+from rawcuda.keeper.client import checked_name
 from rawcuda.nvrtc import image_at
 from rawcuda.server.framing import Message
+from rawcuda.server.timeouts import Deadline, LaunchThread
 
 VERSION = 1
 METHODS: dict[str, Callable[..., Any]] = {}
@@ -34,7 +38,17 @@ class Session:
     def __init__(self, open_context: Callable[[], rawcuda.Context]) -> None:
         self._open_context = open_context
         self._owners: dict[int, rawcuda.Buffer | rawcuda.Module] = {}
+        self._handles: dict[object, int] = {}  # This finds a buffer's handle by its allocation.
         self._first_handle = self._next_handle = 1
+        self._launch_thread = LaunchThread()
+        self._deadline = Deadline(None)  # It belongs to the request in progress.
+
+    def call(self, name: str, arguments: dict[str, Any]) -> Any:
+        """Run a method, once any earlier launch has been queued, so that requests stay in order."""
+        self._deadline = Deadline(arguments.get("timeout"))
+        if name != "hello":
+            self._launch_thread.finish(self._deadline, "This request was not carried out")
+        return METHODS[name](self, **arguments)
 
     @cached_property
     def ctx(self) -> rawcuda.Context:
@@ -52,20 +66,21 @@ class Session:
             raise ArgumentError(f"this server speaks version {VERSION} of the protocol, not {version}")
         if first_handle > _MOST_HANDLE:
             raise ArgumentError(f"first_handle is at most {_MOST_HANDLE}")
+        device = self.ctx.device
         if self._next_handle == self._first_handle:
             self._first_handle = self._next_handle = max(first_handle, self._next_handle)
         return {
             "version": VERSION,
             "rawcuda": rawcuda.__version__,
             "process": os.getpid(),
-            "device": self.ctx.device.name,
+            "device": device.name,
         }
 
     @method
     def load(self, path: str | None = None, data: Array | None = None) -> dict[str, Any]:
-        if (path is None) == (data is None) or "\0" in (path or ""):
+        if (path is None) == (data is None):
             raise ArgumentError("load takes either a path or data")
-        source = data.tobytes() if data is not None else image_at(Path(path or ""), self.ctx.device)
+        source = data.tobytes() if data is not None else image_at(_path(path or ""), self.ctx.device)
         return {"module": self._add(self.ctx.load(source))}
 
     @method
@@ -84,36 +99,38 @@ class Session:
         device_order: str | None = None,
         pitched: bool = False,
     ) -> dict[str, Any]:
-        array = _array(data, shape, _dtype(dtype), order)
+        array = _array(data, shape, dtype, order)
         return self._described(self.ctx.upload(array, order=_order(device_order or order), pitched=pitched))
 
     @method
     def write(self, data: Array, buffer: int, shape: list[Any], dtype: str, order: str = "C") -> None:
-        target, array = self._plain(buffer), _array(data, shape, _dtype(dtype), order)
+        target, array = self._plain(buffer), _array(data, shape, dtype, order)
         # Some languages have no arrays of one axis.
         is_alike = [n for n in array.shape if n != 1] == [n for n in target.shape if n != 1]
         target.write(array.reshape(target.shape) if is_alike else array)
 
     @method
     def download(self, buffer: int, order: str = "C") -> Message:
-        return _with_data(self._plain(buffer).download(), order)
+        return _with_data(order=_order(order), array=self._plain(buffer).download())
 
     @method
     def lookup(self, address: int | float) -> dict[str, Any]:
         found = self.ctx.lookup(address)
-        known = (h for h, owner in self._owners.items() if owner._resource is found._resource)
-        return self._described(found, next(known, None))
+        return self._described(found, self._handles.get(found._resource))
 
     @method
     def free(self, handle: int) -> None:
         owner = self._owner(handle)
         del self._owners[handle]
+        self._handles.pop(owner._resource, None)
         owner.close()
 
     @method
     def set_global(
         self, module: int, name: str, value: Any = None, offset: int | None = None, data: Array | None = None
     ) -> None:
+        if value is not None and data is not None:
+            raise ArgumentError("set_global takes either a value or data, but got both")
         self._global(module, name).write(
             self._value(value) if data is None else data.tobytes(), offset=offset
         )
@@ -151,25 +168,35 @@ class Session:
         timeout: int | float | None = None,
     ) -> None:
         values, size = [*map(self._value, args or ())], {} if elements is None else {"elements": elements}
-        launch: Any = self._find(module, rawcuda.Module).kernels[kernel].launch
-        launch(*values, grid=grid, block=block, shared_bytes=shared_bytes, **size)
+        kernels: Any = self._find(module, rawcuda.Module).kernels
+
+        def queue() -> None:
+            kernels[kernel].launch(*values, grid=grid, block=block, shared_bytes=shared_bytes, **size)
+
+        if timeout is None:
+            queue()
+        else:
+            self._launch_thread.run(queue, self._deadline)
         if wait:
-            self.ctx.stream.synchronize(timeout)
+            self._deadline.wait(self.ctx.stream.synchronize)
 
     @method
     def synchronize(self, timeout: int | float | None = None) -> None:
-        self.ctx.synchronize(timeout)
+        self._deadline.wait(self.ctx.synchronize)
 
     @method
     def keep_put(self, name: str, buffer: int, replace: bool = False) -> None:
-        rawcuda.Keeper(self.ctx).put(name, self._find(buffer, rawcuda.Buffer), replace=replace)
+        name, source = checked_name(name), self._find(buffer, rawcuda.Buffer)
+        rawcuda.Keeper(self.ctx).put(name, source, replace=replace)
 
     @method
     def keep_get(self, name: str, read_only: bool = False) -> dict[str, Any]:
+        checked_name(name)
         return self._described(rawcuda.Keeper(self.ctx).get(name, read_only=read_only))
 
     @method
     def keep_drop(self, name: str) -> None:
+        checked_name(name)
         rawcuda.Keeper(self.ctx).drop(name)
 
     @method
@@ -179,6 +206,7 @@ class Session:
     def _add(self, owner: rawcuda.Buffer | rawcuda.Module) -> int:
         handle, self._next_handle = self._next_handle, self._next_handle + 1
         self._owners[handle] = owner
+        self._handles[owner._resource] = handle
         return handle
 
     def _owner(self, handle: object) -> rawcuda.Buffer | rawcuda.Module:
@@ -216,7 +244,7 @@ class Session:
             case {"hex": str(digits), **rest}:
                 try:
                     data = bytes.fromhex(digits)
-                    array = np.frombuffer(data, _dtype(rest["dtype"])) if "dtype" in rest else None
+                    array = np.frombuffer(data, _dtype_as_sent(rest["dtype"])) if "dtype" in rest else None
                 except ValueError as error:
                     raise ArgumentError(f"cannot read the hex value: {error}") from None
                 return data if array is None else array[0] if len(array) == 1 else array
@@ -234,6 +262,20 @@ def _dtype(text: object) -> np.dtype[Any]:
         raise ArgumentError(f"{text!r:.60} is no dtype for a device: {error}") from None
 
 
+def _dtype_as_sent(text: Any) -> np.dtype[Any]:
+    """Return the dtype of bytes on the pipe. Unlike a device's, it keeps a byte order such as `>f4`."""
+    _dtype(text)
+    described: Any = ast.literal_eval(text) if text.startswith("[") else text
+    return np.lib.format.descr_to_dtype(described)
+
+
+def _path(text: str) -> Path:
+    with contextlib.suppress(UnicodeError):
+        if b"\0" not in os.fsencode(text):
+            return Path(text)
+    raise ArgumentError(f"the path {text!r:.60} has a character that no file name can have")
+
+
 def _dtype_name(dtype: np.dtype[Any]) -> str:
     return dtype.name if dtype.kind in "biufc" else dtype_to_text(dtype)
 
@@ -244,13 +286,13 @@ def _order(text: str) -> Any:
     return text
 
 
-def _array(data: Array, shape: list[Any], dtype: np.dtype[Any], order: str) -> Array:
-    layout = Layout.packed(shape, dtype, _order(order))
+def _array(data: Array, shape: list[Any], dtype: str, order: str) -> Array:
+    layout = Layout.packed(shape, _dtype(dtype), _order(order))
     if layout.nbytes != data.nbytes:
         raise ArgumentError(f"{layout} is {counted(layout.nbytes, 'byte')}, but the data has {data.nbytes:,}")
-    return np.ndarray(layout.shape, layout.dtype, data, order=layout.order)
+    return np.ndarray(layout.shape, _dtype_as_sent(dtype).base, data, order=layout.order)
 
 
-def _with_data(array: Array, order: str) -> Message:
-    data = array.ravel(_order(order)).view(np.uint8)
+def _with_data(array: Array, order: Order) -> Message:
+    data = array.ravel(order).view(np.uint8)
     return Message({"shape": array.shape, "dtype": _dtype_name(array.dtype)}, data)

@@ -156,6 +156,47 @@ def test_it_ends_with_its_parent_even_during_an_endless_kernel(cu):
     eventually(lambda: not is_running(server))
 
 
+@pytest.mark.parametrize("options", [[], ["--debug"]], ids=["full queue", "debug"])
+def test_a_timeout_holds_when_the_launch_call_itself_blocks(cu, options):
+    with served(*options) as ask:
+        gate = ask("alloc", shape=[1], dtype="int32")
+        launch = {"module": ask.load("timing"), "kernel": "latch", "args": [gate], **ONE}
+        for _ in range(100_000):
+            if error := ask("launch", wait=False, timeout=0.2, **launch):
+                break
+        assert error["message"].startswith("the device is still busy after 0.2 s")
+        assert ask("synchronize", timeout=0)["data"]["type"] == "WaitTimeoutError"
+        assert ask("hello")["version"] == 1
+
+
+def test_a_refused_request_has_done_nothing(ask, keeper_path):
+    out, module = ask("alloc", shape=[1], dtype="int32"), ask.load("timing")
+    launch = {"module": module, "kernel": "store", **ONE}
+    population = ask("load", path=str(ROOT / "ptx/population.ptx"))["module"]
+    errors = [
+        ask("launch", args=[out, 7], timeout=-1, **launch),
+        ask("launch", args=[out, 7], timeout=-1, wait=False, **launch),
+        ask("launch", args=[out, 7.5], timeout=0, **launch),
+        ask("set_global", b"abcd", module=population, name="increment", value=2),
+        ask("keep_put", name="", buffer=out["buffer"]),
+        ask("keep_put", name="x", buffer=module),
+    ]
+    assert [error["code"] for error in errors] == [-32602] * len(errors)
+    ask("download", buffer=out["buffer"])
+    assert (ask.data, keeper_path.exists()) == (bytes(4), False)
+    assert ask("launch", args=[out, 7], timeout=10**400, **launch) is None
+
+
+def test_data_is_read_in_the_byte_order_that_its_dtype_states(ask):
+    buffer = ask("upload", np.array([1, 2], ">i4").tobytes(), shape=[2], dtype=">i4")
+    assert (ask("download", buffer=1)["dtype"], ask.data) == ("int32", np.int32([1, 2]).tobytes())
+    ask("write", np.array([3, 4], ">i4").tobytes(), buffer=1, shape=[2], dtype=">i4")
+    seven = {"dtype": ">i4", "hex": "00000007"}
+    ask("launch", module=ask.load("timing"), kernel="store", args=[buffer, seven], **ONE)
+    ask("download", buffer=1)
+    assert ask.data == np.int32([7, 4]).tobytes()
+
+
 def replies_to(ctx, data):
     output = io.BytesIO()
     converse(Session(lambda: ctx), io.BytesIO(data), output, lambda method: method())
@@ -179,6 +220,12 @@ MALFORMED = [
     (b"[]\n", -32600, "a batch has 1 to"),
     (b'{"jsonrpc": "2.0", "id": [], "method": "hello"}\n', -32600, "a request is an object"),
     (b'{"jsonrpc": "2.0", "id": 1, "method": "hello", "params": [1]}\n', -32602, "params is an object"),
+    (b'{"jsonrpc": "2.0", "id": 1, "method": "hello", "params": "x"}\n', -32600, 'left out, got "x"'),
+    (b'{"jsonrpc": "2.0", "id": 1, "method": "hello", "params": null}\n', -32600, "left out, got null"),
+    (b'{"jsonrpc": "2.0", "method": "absent", "params": 5}\n', -32600, "left out, got 5"),
+    (request("alloc", shape=json.loads("[" * 500 + "]" * 500), dtype="f4"), -32602, "nested more than 100"),
+    (request("load", path="\ud800"), -32602, "'\\ud800' has a character that no file name can have"),
+    (request("load", path="a\0"), -32602, "'a\\x00' has a character that no file name can have"),
     (request("_add"), -32601, "there is no method '_add'"),
     (request("hello", version=2), -32602, "speaks version 1 of the protocol, not 2"),
     (request("hello", self=1), -32602, "hello takes no 'self'"),
