@@ -20,19 +20,19 @@ if TYPE_CHECKING:
     from rawcuda.raw.generated.enums import *  # noqa: F403
     from rawcuda.raw.generated.structs import *  # noqa: F403
 else:
-    # These take 35 ms to build, so each waits until one of its names is asked for.
-    def _late_modules() -> object:
+    # Importing these modules takes 35 ms, so each is imported only when one of its names is first used.
+    def _lazy_modules() -> object:
         names = ("generated.structs", "api", "generated.enums")
         return (importlib.import_module(f"{__name__}.{name}") for name in names)
 
     def __dir__() -> list[str]:
-        late = (name for module in _late_modules() for name in module.__all__)
-        return ["load", *(name for name in vars(constants) if not name.startswith("_")), *late]
+        lazy = (name for module in _lazy_modules() for name in module.__all__)
+        return ["load", *(name for name in vars(constants) if not name.startswith("_")), *lazy]
 
     def __getattr__(name: str) -> object:
         if name == "__all__":
             return __dir__()
-        for module in _late_modules() if not name.startswith("_") else ():
+        for module in _lazy_modules() if not name.startswith("_") else ():
             if name in module.__all__:
                 return globals().setdefault(name, getattr(module, name))
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -1,4 +1,7 @@
-"""For drivers written in Python: the arguments that ctypes would take, as plain values."""
+"""Converts the arguments of a driver call to plain values, for drivers that are written in Python.
+
+Such a driver is called with whatever ctypes would accept, but no C call takes place to convert it.
+"""
 
 from __future__ import annotations
 
@@ -10,17 +13,22 @@ from typing import Any
 from rawcuda.raw.declare import Declaration
 from rawcuda.raw.generated.functions import Functions
 
-_READY = type(ctypes.byref(ctypes.c_int()))
+# This is the type of what `byref` and `from_param` return. ctypes has no public name for it.
+_CARG_OBJECT = type(ctypes.byref(ctypes.c_int()))
 
 
 @cache
 def declarations() -> dict[tuple[str, int], Declaration]:
-    """By the symbol and version that `Driver.resolve` is given."""
+    """Return every function's declaration, keyed by the symbol and version that `Driver.resolve` takes."""
     return {(d.symbol, d.version): d for d in vars(Functions).values() if isinstance(d, Declaration)}
 
 
 def reader(declaration: Declaration, *, is_bare: bool = False) -> Callable[[Sequence[Any]], list[Any]]:
-    """A `T*` comes out as a ctypes pointer, any other pointer as an address. It fails as ctypes would."""
+    """Return a function that converts the arguments of one call to plain values.
+
+    A typed pointer becomes a ctypes pointer, and any other pointer or handle becomes an integer. A bad
+    argument raises what ctypes would raise. `is_bare` is for a function that was resolved without `argtypes`.
+    """
     converters = [_converter(argtype, is_bare) for argtype in declaration.argtypes]
 
     def read(arguments: Sequence[Any]) -> list[Any]:
@@ -50,7 +58,8 @@ def _converter(argtype: Any, is_bare: bool) -> Callable[[Any], Any]:
             return ctypes.cast(value, ctypes.c_void_p).value or 0
         if issubclass(argtype, ctypes.Structure):
             return value
-        if is_bare and isinstance(value, _READY):  # a 64-bit number, passed as if it were a pointer
+        if is_bare and isinstance(value, _CARG_OBJECT):
+            # Without `argtypes`, the caller passes a 64-bit integer as if it were a pointer.
             return ctypes.cast(value, ctypes.c_void_p).value or 0
         value = getattr(value, "_as_parameter_", value)
         return (value if isinstance(value, argtype) else argtype(value)).value

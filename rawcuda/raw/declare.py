@@ -1,4 +1,4 @@
-"""What the generated declarations are built from."""
+"""The base classes and the decorator that the modules in `generated` are built on."""
 
 from __future__ import annotations
 
@@ -10,13 +10,13 @@ _Pointee = TypeVar("_Pointee", bound="ctypes._CData")
 _Stub = TypeVar("_Stub", bound=Callable[..., object])
 
 if TYPE_CHECKING:
-    # What ctypes takes for a `T*`, and for a `void*`.
+    # `Ref[T]` is what ctypes accepts for a `T*`, and `Address` is what it accepts for a `void*`.
     Ref: TypeAlias = _Pointee | ctypes._Pointer[_Pointee] | ctypes.Array[_Pointee] | ctypes._CArgObject | None
     Address: TypeAlias = int | bytes | ctypes._CData | ctypes._CArgObject | None
 
 
 class Handle(ctypes.c_void_p):
-    """An opaque driver handle. Each kind is its own type, so a stream does not pass for a context."""
+    """An opaque driver handle. Each kind has a subclass, so that a stream is refused as a context."""
 
     def __int__(self) -> int:
         return self.value or 0
@@ -26,20 +26,21 @@ class Handle(ctypes.c_void_p):
 
 
 class OverAligned(ctypes.Structure):
-    """A struct with `alignas`, which ctypes does not honour when it allocates."""
+    """A struct that is declared with `alignas`. It aligns its own memory, because ctypes would not."""
 
     __slots__ = ()
     _alignment_: ClassVar[int]
 
     def __new__(cls, *_values: Any, **_fields: Any) -> Self:
-        room = ctypes.create_string_buffer(ctypes.sizeof(cls) + cls._alignment_)
-        return cls.from_buffer(room, -ctypes.addressof(room) % cls._alignment_)
+        storage = ctypes.create_string_buffer(ctypes.sizeof(cls) + cls._alignment_)
+        return cls.from_buffer(storage, -ctypes.addressof(storage) % cls._alignment_)
 
 
 class Declaration:
-    """One driver function, tied to the version that its signature comes from.
+    """The signature of one driver function, and the CUDA version in which it has that signature.
 
-    As an attribute of a `Table` it binds on first use, and the bound function then shadows it.
+    It is a descriptor on a `Table`. The first access binds the function and stores it in the table's instance
+    dictionary, so that later accesses are plain attribute look-ups.
     """
 
     def __init__(
@@ -59,12 +60,12 @@ class Declaration:
 
 
 class Table:
-    """A set of declared functions, and a way to bind them."""
+    """A class whose attributes are `Declaration`s. A subclass says how each becomes a callable."""
 
     def _bind(self, declaration: Declaration) -> Callable[..., object]:
         raise NotImplementedError
 
 
 def declare(symbol: str, version: int, *argtypes: Any) -> Callable[[_Stub], _Stub]:
-    """Turn a typed stub into a `Declaration`. Editors go on seeing the stub."""
+    """Return a decorator that replaces a typed stub with a `Declaration`. Editors still see the stub."""
     return lambda stub: cast(Any, Declaration(stub, symbol, version, argtypes))

@@ -1,4 +1,4 @@
-"""Turns a failure status into an error that explains it."""
+"""Turns a failed driver call into a `CudaError` that shows the call, its cause and what to do."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from rawcuda.raw.generated import constants
 if TYPE_CHECKING:
     from rawcuda.raw.api import Api
 
-# After any of these the driver refuses all further work in the process.
+# These are the sticky errors. After any of them, the driver refuses all further work in the process.
 STICKY = frozenset(
     {
         constants.CUDA_ERROR_CONTAINED,
@@ -36,43 +36,52 @@ STICKY = frozenset(
 )
 
 WITHOUT_A_GPU = "With no GPU, use the CPU driver: driver='cpu', or RAWCUDA_DRIVER=cpu"
-_FORKED = (
+_FORK_ADVICE = (
     "CUDA was started in the parent process, and does not survive a fork; "
     "start this process with multiprocessing's 'spawn' method"
 )
-_COMPUTE_MODE = (
+_COMPUTE_MODE_ADVICE = (
     "The device's compute mode may forbid a context, or another process may have it; see nvidia-smi"
 )
 _ADVICE = {
-    constants.CUDA_ERROR_DEVICE_UNAVAILABLE: _COMPUTE_MODE,
+    constants.CUDA_ERROR_DEVICE_UNAVAILABLE: _COMPUTE_MODE_ADVICE,
     constants.CUDA_ERROR_NOT_INITIALIZED: "Call cuInit(0) first",
     constants.CUDA_ERROR_INVALID_CONTEXT: "Raw calls need a current context; see `Context.activate`",
     constants.CUDA_ERROR_SYSTEM_DRIVER_MISMATCH: (
         "libcuda and the kernel module differ in version; after a driver update, reboot"
     ),
 }
-_ABOUT_ADDRESSES = (
+# A bad address among the arguments can cause these errors.
+_ADDRESS_ERRORS = (
     constants.CUDA_ERROR_INVALID_VALUE,
     constants.CUDA_ERROR_NOT_FOUND,
     constants.CUDA_ERROR_HOST_MEMORY_NOT_REGISTERED,
 )
-_CONTEXT_MAKERS = ("cuCtxCreate", "cuDevicePrimaryCtxRetain")
+_CONTEXT_CREATORS = ("cuCtxCreate", "cuDevicePrimaryCtxRetain")
 _LOG_LINE = r"(?m)^\[[^]]*\]\[(?P<thread>\d+)\]\[\w+\]\[\w\] (?P<text>.*)$"
 
 
 class Explainer:
-    """Says what an address is. A higher layer puts its own in `Failures.explainer`."""
+    """Describes addresses for error messages.
+
+    This one says nothing, because the code that knows is in a higher layer. `rawcuda.drivers` replaces it.
+    """
 
     def of_address(self, api: Api, address: object) -> str:
+        """Return a sentence that says what is at an address."""
         return ""
 
     def of_call(self, api: Api, declaration: Declaration, arguments: Sequence[object]) -> str:
-        """Of those addresses among the arguments that look wrong."""
+        """Return a sentence about each address among a failed call's arguments that looks wrong."""
         return ""
 
 
 class Failures:
-    """One driver's failures. It remembers the first kernel fault, which every later error repeats."""
+    """Builds the exceptions for one driver.
+
+    After a kernel faults, every call fails with the same status. So the first such failure is kept in
+    `first_fault`, and later errors quote it.
+    """
 
     explainer = Explainer()
 
@@ -82,21 +91,22 @@ class Failures:
         self._process = os.getpid()
 
     def describe(self, declaration: Declaration, arguments: Sequence[object], status: int) -> CudaError:
+        """Return the exception for a call that has just returned `status` on this thread."""
         name = status_name(status)
         summary = f"{show_call(declaration, arguments)} failed with {name}"
 
         forked = os.getpid() != self._process or declaration.name == "cuInit"
         if status == constants.CUDA_ERROR_NOT_INITIALIZED and forked:
-            # The log is left alone: its lock may have been held at the fork.
-            return CudaError(f"{summary}. {_FORKED}", status, name)
+            # Reading the driver's log could deadlock, if another thread held its lock at the fork.
+            return CudaError(f"{summary}. {_FORK_ADVICE}", status, name)
         reason = logged_reason(self._api._read_log(), declaration.symbol, status)
         if reason not in (self.first_fault or ""):
             summary += f": {reason}"
         advice = self._fault_advice(summary) if status in STICKY else _ADVICE.get(status)
-        if status in _ABOUT_ADDRESSES:
+        if status in _ADDRESS_ERRORS:
             advice = self.explainer.of_call(self._api, declaration, arguments)
-        if status == constants.CUDA_ERROR_UNKNOWN and declaration.symbol in _CONTEXT_MAKERS:
-            advice = _COMPUTE_MODE
+        if status == constants.CUDA_ERROR_UNKNOWN and declaration.symbol in _CONTEXT_CREATORS:
+            advice = _COMPUTE_MODE_ADVICE
         if status == constants.CUDA_ERROR_NO_DEVICE:
             advice = _no_device_advice(self._api.driver.location)
         kind = OutOfMemoryError if status == constants.CUDA_ERROR_OUT_OF_MEMORY else CudaError
@@ -123,15 +133,17 @@ def _no_device_advice(library: str) -> str:
 
 
 def status_name(status: int) -> str:
-    # Not from the enum, whose import would fail if the trouble is that no file can be opened.
+    """Return the C name of an error status, such as "CUDA_ERROR_INVALID_VALUE"."""
+    # This avoids importing the enums, which would fail if the error is that no more files can be opened.
     names = (name for name, value in vars(constants).items() if value == status)
     return next((name for name in names if name.startswith("CUDA_ERROR_")), f"CUDA_ERROR_{status}")
 
 
 def logged_reason(log: str, symbol: str, status: int) -> str:
-    """What the driver logged about this thread's last failure, if that failure was this call's.
+    """Return the reasons that the driver logged for this call's failure, or "" if it logged none.
 
-    The driver logs its reasons, and then a line that begins with "Returning".
+    For each failure, the driver logs its reasons and then a line that begins with "Returning". Only this
+    thread's last failure counts, and only if it has this function and status.
     """
     thread = str(threading.get_ident())
     lines = [match["text"] for match in re.finditer(_LOG_LINE, log) if match["thread"] == thread]
@@ -144,19 +156,20 @@ def logged_reason(log: str, symbol: str, status: int) -> str:
 
 
 def show_call(declaration: Declaration, arguments: Sequence[object]) -> str:
-    shown = map("{}={}".format, declaration.parameters, map(_show, declaration.argtypes, arguments))
+    """Format a call with its parameters' names, as in `cuInit(Flags=1)`."""
+    shown = map("{}={}".format, declaration.parameters, map(_show_argument, declaration.argtypes, arguments))
     return f"{declaration.name}({', '.join(shown)})"
 
 
-def _show(argtype: Any, value: object) -> str:
+def _show_argument(argtype: Any, value: object) -> str:
     if isinstance(value, ctypes._Pointer) and value and issubclass(value._type_, ctypes._SimpleCData):
-        return f"&{_show(value._type_, value.contents)}"
+        return f"&{_show_argument(value._type_, value.contents)}"
     if isinstance(value, ctypes._SimpleCData) and not issubclass(argtype, ctypes._Pointer):
         value = value.value
     if value is None:
         return "NULL"
     if isinstance(value, int):
-        # CUdeviceptr and size_t are one ctypes class, so an address is told by its magnitude.
+        # CUdeviceptr and size_t are the same ctypes class, so only its size shows that a value is an address.
         is_address = issubclass(argtype, ctypes.c_void_p) or (argtype is ctypes.c_ulonglong and value >> 40)
         return f"{value:#x}" if is_address else str(value)
     if isinstance(value, bytes) and argtype is ctypes.c_char_p:
