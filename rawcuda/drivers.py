@@ -1,4 +1,8 @@
-"""What `raw` needs from the layers above it: drivers, debug mode and explanations. All load on first use."""
+"""Registers the named drivers, and the code that explains addresses, with `rawcuda.raw`.
+
+`raw` is the lowest layer, so it cannot import the CPU driver or debug mode itself. Both are slow to import,
+and are imported here only when they are first used.
+"""
 
 from __future__ import annotations
 
@@ -14,24 +18,27 @@ from rawcuda.raw.libcuda import Libcuda
 from rawcuda.raw.loader import DRIVERS
 
 
-def _cpu() -> raw.Driver:
+def _cpu_driver() -> raw.Driver:
     from rawcuda.cpu import CpuDriver
 
     return CpuDriver()
 
 
-def _auto() -> raw.Driver:
+def _auto_driver() -> raw.Driver:
+    """Return NVIDIA's driver if it sees a GPU, and otherwise the CPU driver."""
     try:
         has_gpu = bool(devices(driver="cuda"))
     except (DriverError, CudaError) as error:
-        # A forked child has a GPU, and must hear why it cannot use it.
+        # A forked child gets this status. It does have a GPU, so it must be told why it cannot use it.
         if isinstance(error, CudaError) and error.code == raw.CUDA_ERROR_NOT_INITIALIZED:
             raise
         has_gpu = False
     return raw.load("cuda" if has_gpu else "cpu").driver
 
 
-def _debugged_if_asked(make: Callable[[], raw.Driver]) -> Callable[[], raw.Driver]:
+def _with_debug_mode(make: Callable[[], raw.Driver]) -> Callable[[], raw.Driver]:
+    """Wrap a function that makes a driver, so that RAWCUDA_DEBUG puts the driver in debug mode."""
+
     def load() -> raw.Driver:
         if os.environ.get("RAWCUDA_DEBUG", "").strip() in ("", "0"):
             return make()
@@ -43,6 +50,8 @@ def _debugged_if_asked(make: Callable[[], raw.Driver]) -> Callable[[], raw.Drive
 
 
 class _Explainer(Explainer):
+    """Describes the addresses in error messages as `rawcuda.explain` does."""
+
     def of_address(self, api: raw.Api, address: object) -> str:
         from rawcuda.debug.explanation import explain_for
 
@@ -53,9 +62,11 @@ class _Explainer(Explainer):
             from rawcuda.debug.explanation import about_call
 
             return about_call(api, declaration, arguments)
-        except Exception:  # an import at exit, say. Nothing may hide the error that this is only a note on.
+        except Exception:
+            # This only adds a note to another error. A failure here, such as an import that
+            # fails at exit, must not hide that error.
             return ""
 
 
-DRIVERS.update(cuda=_debugged_if_asked(Libcuda), cpu=_debugged_if_asked(_cpu), auto=_auto)
+DRIVERS.update(cuda=_with_debug_mode(Libcuda), cpu=_with_debug_mode(_cpu_driver), auto=_auto_driver)
 Failures.explainer = _Explainer()

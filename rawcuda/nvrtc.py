@@ -92,7 +92,9 @@ def _compile(
 ) -> bytes:
     name, text = _read(source)
     nvrtc = _import_nvrtc()
-    folders = [*_header_folders(), *([] if isinstance(source, str) else [Path(source).absolute().parent])]
+    folders = _header_folders()
+    if not isinstance(source, str):
+        folders.append(os.fspath(Path(name).absolute().parent))
     flags = [*flags, *(b"--include-path=" + os.fsencode(folder) for folder in folders)]
 
     status, program = nvrtc.nvrtcCreateProgram(text, os.fsencode(name), 0, [], [])
@@ -114,7 +116,7 @@ def _compile(
 def _read(source: object) -> tuple[str, bytes]:
     """Return the name that the compiler's log will use for the source, and the source's text."""
     if isinstance(source, os.PathLike):
-        name, text = os.fspath(source), read_source(source)[1]
+        name, text = os.fsdecode(source), read_source(source)[1]
     elif not isinstance(source, str):
         raise ArgumentError(f"compile_ptx takes source text as a str, or a Path; got {kind_of(source)}")
     elif source.endswith((".cu", ".cuh")) and "\n" not in source:

@@ -1,3 +1,5 @@
+"""The fixtures that every test can use."""
+
 import gc
 import signal
 import sys
@@ -20,13 +22,14 @@ settings.register_profile(
 )
 settings.load_profile("quick")
 
-# A shell starts background jobs with Ctrl-C ignored. Children would inherit that, and the tests of it hang.
+# A shell starts background jobs with Ctrl-C ignored. Child processes would inherit that, and the tests
+# of Ctrl-C would hang.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(autouse=True, scope="module")
 def _keep_collections_quick():
-    """Many tests collect garbage, which takes seconds if it has to visit all that earlier ones left."""
+    """Hide earlier modules' objects from the garbage collector, or each collection would take seconds."""
     gc.collect()
     gc.freeze()
 
@@ -65,7 +68,7 @@ def ctx(cu):
 
 @pytest.fixture(autouse=True)
 def keeper_path(monkeypatch):
-    """Where this test's own daemon would listen. tmp_path can be too long for a socket."""
+    """The socket path of this test's own keeper daemon. It avoids tmp_path, which can be too long."""
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "keeper")
         monkeypatch.setenv("RAWCUDA_KEEPER", str(path))

@@ -1,4 +1,4 @@
-"""Check the driver, each device and the keeper by using them, and say how to mend what fails."""
+"""Check the driver, each device and the keeper by using them, and say how to fix what fails."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ import json
 import sys
 import tempfile
 from collections.abc import Callable, Iterator
+from contextlib import closing
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
@@ -19,7 +20,7 @@ from rawcuda.cli import npy, options
 from rawcuda.nvrtc import newest_ptx_version
 from rawcuda.shipped import ptx_path
 
-FORMAT = 1
+FORMAT = 1  # This is the version of the JSON report.
 
 _REMEDIES = {
     "driver": "Install NVIDIA's driver, release 525 or later. To work without a GPU, set RAWCUDA_DRIVER=cpu",
@@ -31,6 +32,8 @@ _REMEDIES = {
 
 
 class Check(NamedTuple):
+    """The result of one check. Its fields are also the keys in the JSON report."""
+
     name: str
     ok: bool
     finding: str
@@ -43,7 +46,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    checks = list(_checks(arguments.driver))
+    checks = list(_run_checks(arguments.driver))
     if arguments.json:
         report = {"format": FORMAT, "rawcuda": rawcuda.__version__, "checks": [c._asdict() for c in checks]}
         print(json.dumps(report, indent=2))
@@ -58,33 +61,34 @@ def run(arguments: argparse.Namespace) -> int:
     return 0 if all(check.ok for check in checks) else 1
 
 
-def _checks(driver: str) -> Iterator[Check]:
-    """Those that depend on one that failed are left out."""
-    for name, examine in [("driver", _driver), ("devices", _devices)]:
-        yield (check := _attempt(name, partial(examine, driver)))
+def _run_checks(driver: str) -> Iterator[Check]:
+    """Run the checks in order, leaving out those that depend on one that failed."""
+    for name, check_function in [("driver", _check_driver), ("devices", _check_devices)]:
+        yield (check := _run_check(name, partial(check_function, driver)))
         if not check.ok:
             return
     devices = rawcuda.devices(driver=driver)
-    launches = [_attempt("launch", partial(_launch, device)) for device in devices]
+    launches = [_run_check("launch", partial(_check_launch, device)) for device in devices]
     yield from launches
     if usable := [device for device, check in zip(devices, launches, strict=True) if check.ok]:
-        yield _attempt("ptx", partial(_newest_ptx, usable[0]))
-        yield _attempt("keeper", partial(_keeper, usable[0]))
+        yield _run_check("ptx", partial(_check_ptx, usable[0]))
+        yield _run_check("keeper", partial(_check_keeper, usable[0]))
 
 
-def _attempt(name: str, examine: Callable[[], str]) -> Check:
+def _run_check(name: str, check_function: Callable[[], str]) -> Check:
+    """Run one check, which returns its finding or raises an error."""
     try:
-        return Check(name, True, examine())
+        return Check(name, True, check_function())
     except (rawcuda.Error, OSError) as error:
         return Check(name, False, " ".join(str(error).split()), _REMEDIES[name])
 
 
-def _driver(driver: str) -> str:
+def _check_driver(driver: str) -> str:
     cu = raw.load(driver)
     return "{}, for CUDA {}.{}".format(cu.driver.location, *cu.version)
 
 
-def _devices(driver: str) -> str:
+def _check_devices(driver: str) -> str:
     if not (devices := rawcuda.devices(driver=driver)):
         raise rawcuda.DriverError("the driver sees no device")
     return "; ".join(
@@ -93,41 +97,44 @@ def _devices(driver: str) -> str:
     )
 
 
-def _launch(device: rawcuda.Device) -> str:
+def _check_launch(device: rawcuda.Device) -> str:
     values = np.arange(1000, dtype=np.float32)
     with rawcuda.Context(device) as ctx:
-        ctx.load(ptx_path("vector")).kernels["scale"].launch(
-            x := ctx.upload(values), 3, len(x), elements=len(x)
-        )
+        x = ctx.upload(values)
+        ctx.load(ptx_path("vector")).kernels["scale"].launch(x, 3, len(x), elements=len(x))
         ctx.synchronize(timeout=30)
         if not np.array_equal(x.download(), 3 * values):
             raise rawcuda.DriverError(f"a kernel on device {device.ordinal} gave wrong results")
     return f"a kernel ran on device {device.ordinal}, and its results are right"
 
 
-def _newest_ptx(device: rawcuda.Device) -> str:
+def _check_ptx(device: rawcuda.Device) -> str:
     with rawcuda.Context(device) as ctx:
         return f"the driver takes PTX up to version {newest_ptx_version(ctx)}"
 
 
-def _keeper(device: rawcuda.Device) -> str:
-    """With a daemon of its own, so that the user's entries and quota are left alone."""
+def _check_keeper(device: rawcuda.Device) -> str:
+    """Store and read back an entry, in a temporary daemon that leaves the user's entries and quota alone."""
     if sys.platform != "linux":
         return "not checked, because the keeper works only on Linux; nothing else needs it"
     from rawcuda.keeper.connection import Connection, NotRunningError
     from rawcuda.keeper.startup import socket_path
 
     path = socket_path(None)
+    # The folder is in /tmp because a path under TMPDIR can be too long for a socket.
     with rawcuda.Context(device) as ctx, tempfile.TemporaryDirectory(dir="/tmp") as folder:
-        keeper = rawcuda.Keeper(ctx, path=Path(folder, "keeper"))
+        keeper = rawcuda.Keeper(ctx, path=(trial_path := Path(folder, "keeper")))
         try:
             keeper.put("trial", np.arange(8))
             if keeper.get("trial").download().tolist() != list(range(8)):
-                raise rawcuda.KeeperError("an entry came back changed")
+                raise rawcuda.KeeperError(
+                    "an entry that was stored in the keeper was read back with other values"
+                )
         finally:
-            keeper._connection.ask("stop", force=True)
+            with closing(Connection(trial_path, may_start=False)) as connection:
+                connection.ask("stop", force=True)
     try:
         Connection(path, may_start=False).close()
     except NotRunningError:
-        return f"an entry went there and back; a daemon will start at {path} on first use"
-    return f"an entry went there and back; a daemon is running at {path}"
+        return f"an entry was stored and read back; a daemon will start at {path} on first use"
+    return f"an entry was stored and read back; a daemon is running at {path}"

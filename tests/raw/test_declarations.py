@@ -31,7 +31,7 @@ def test_generated_files_have_not_drifted():
 
 
 def members(record, path="", offset=0):
-    """Each member's C designator, offset and size, through nested records."""
+    """Yield each member's C designator, offset and size, through nested records."""
     for name, kind in record._fields_:
         start = offset + getattr(record, name).offset
         anonymous = name in getattr(record, "_anonymous_", ())
