@@ -21,9 +21,10 @@ def sources() -> list[Path]:
 
 
 def compile_file(source: Path) -> str:
+    """Return the PTX of a .cu file, compiled with the options on its `// nvrtc:` lines."""
     text = source.read_text()
     options = " ".join(re.findall(r"^// nvrtc: (.*)", text, re.MULTILINE)).split()
-    # With -lineinfo, NVRTC puts the working directory in front of the name.
+    # With -lineinfo, NVRTC writes the working directory into the PTX, which must not vary by machine.
     return compile_text(text, source.name, options).replace(str(Path.cwd() / source.name), source.name)
 
 
@@ -43,17 +44,18 @@ def compile_text(text: str, name: str, options: list[str]) -> str:
         nvrtc.nvrtcDestroyProgram(ctypes.byref(program))
 
 
-def _fetch(program: ctypes.c_void_p, what: str) -> str:
+def _fetch(program: ctypes.c_void_p, output: str) -> str:
+    """Call a pair of functions such as nvrtcGetPTXSize and nvrtcGetPTX, and return the text."""
     size = ctypes.c_size_t()
-    getattr(_nvrtc(), f"nvrtcGet{what}Size")(program, ctypes.byref(size))
+    getattr(_nvrtc(), f"nvrtcGet{output}Size")(program, ctypes.byref(size))
     text = ctypes.create_string_buffer(size.value)
-    getattr(_nvrtc(), f"nvrtcGet{what}")(program, text)
+    getattr(_nvrtc(), f"nvrtcGet{output}")(program, text)
     return text.value.decode()
 
 
 @cache
 def _nvrtc() -> ctypes.CDLL:
-    # By path: a search could find a newer NVRTC.
+    # The libraries are loaded by path, because a search could find a newer NVRTC.
     folder = Path(str(metadata.distribution(COMPILER_WHEEL).locate_file("nvidia/cuda_nvrtc/lib")))
     ctypes.CDLL(str(folder / "libnvrtc-builtins.so.12.0"))
     return ctypes.CDLL(str(folder / "libnvrtc.so.12"))

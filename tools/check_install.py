@@ -23,10 +23,11 @@ print(f"Python {platform.python_version()}, NumPy {numpy.__version__}")
 
 
 class StepError(Exception):
-    pass
+    """A step of an installation that failed."""
 
 
 def run(*command: str | Path, cwd: Path) -> str:
+    """Run a command without PYTHONPATH, and return its output. Raises StepError if it fails."""
     environment = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
     done = subprocess.run(command, cwd=cwd, env=environment, capture_output=True, text=True)
     if done.returncode:
@@ -36,20 +37,21 @@ def run(*command: str | Path, cwd: Path) -> str:
 
 
 def build(clone: Path, folder: Path) -> dict[str, str]:
-    """What pip is given for each way of installing."""
+    """Build the wheel and the sdist, and return the argument to give pip for each way of installing."""
     run(sys.executable, "-m", "build", "--outdir", folder, clone, cwd=clone.parent)
     [wheel], [sdist] = folder.glob("*.whl"), folder.glob("*.tar.gz")
     return {"wheel": str(wheel), "sdist": str(sdist), "git": f"git+{clone.as_uri()}"}
 
 
 def shipped_files(clone: Path) -> list[str]:
-    """Relative to the installed package: modules, the C header, the Octave client, PTX and py.typed."""
+    """Return every file that an installation must have, relative to the installed package."""
     inside = run("git", "ls-files", cwd=clone / "rawcuda").splitlines()
     kernels = run("git", "ls-files", cwd=clone / "ptx").splitlines()
     return [*inside, *(f"kernels/{name}" for name in kernels)]
 
 
 def check(python: str, source: str, files: list[str]) -> str:
+    """Install `source` into a new environment, check its files, run the demo, and return a summary."""
     with tempfile.TemporaryDirectory(prefix="rawcuda é ") as name:
         folder = Path(name).resolve()
         scripts = folder / "venv" / ("Scripts" if os.name == "nt" else "bin")

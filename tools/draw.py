@@ -14,12 +14,15 @@ DOCS = Path(__file__).parents[1] / "docs"
 
 
 class Node(Struct):
+    """A node of the linked list in the picture."""
+
     id: np.int32
     next: Pointer[Node]
     samples: Pointer[np.float32]
 
 
 def draw_diagram(ctx: rawcuda.Context) -> str:
+    """Return the SVG of a tree and a module global that share a matrix, with one dangling pointer."""
     module, matrix = ctx.load(ptx_path("population")), ctx.upload(np.ones((1024, 20), np.float32))
     module.globals["population"].point_to(matrix)
     with ctx.alloc(64, np.float32) as scratch:

@@ -1,7 +1,7 @@
-"""Fuzzes a reader of outside input with atheris: `python -m tools.fuzz {ptx,keeper,server}`.
+"""Fuzzes the code that reads outside input, with atheris: `python -m tools.fuzz {ptx,keeper,server}`.
 
-A finding is any error that is not one of ours, or an input that takes over 5 s. Further options, such as
--max_total_time=60, go to libFuzzer.
+It fails on any exception that is not a rawcuda error, and on any input that takes over 5 s. Further options,
+such as -max_total_time=60, are passed to libFuzzer.
 """
 
 from __future__ import annotations
@@ -27,7 +27,7 @@ with atheris.instrument_imports(
     from rawcuda.keeper.keeperd.ranges import Claims, Ranges
     from rawcuda.keeper.keeperd.requests import Request
     from rawcuda.keeper.keeperd.store import Holder, Store
-    from rawcuda.ptx import body, operands  # noqa: F401 (imported here, to be instrumented)
+    from rawcuda.ptx import body, operands  # noqa: F401 (They are imported here to be instrumented.)
     from rawcuda.server import framing, rpc
     from rawcuda.server.session import Session
 
@@ -35,7 +35,8 @@ ROOT = Path(__file__).parents[1]
 SCRATCH = Path(tempfile.mkdtemp(prefix="rawcuda-fuzz-"))
 
 
-def read_ptx(data: bytes) -> None:
+def fuzz_ptx(data: bytes) -> None:
+    """Parse the input as a module, including the parts that are read only on demand."""
     with contextlib.suppress(rawcuda.Error):
         identify("the input", data)
         description = rawcuda.ptx.parse(data)
@@ -45,8 +46,8 @@ def read_ptx(data: bytes) -> None:
             _ = variable.nbytes, variable.initializer
 
 
-def ask_keeper(data: bytes) -> None:
-    """Each line is a packet."""
+def fuzz_keeper(data: bytes) -> None:
+    """Give each line of the input to the keeper's store as a request, then check that nothing leaked."""
     (lock := SCRATCH / "lock").touch()
     ranges, holder = Ranges(lock), Holder(Claims(lock))
     store = Store(ranges, 1 << 40)
@@ -68,21 +69,24 @@ def _small_context() -> rawcuda.Context:
     return rawcuda.Context(driver=CpuDriver(memory_bytes=1 << 22))
 
 
-def ask_server(data: bytes) -> None:
-    if b'"path"' in data or b"keep_" in data:  # these would reach outside the process
+def fuzz_server(data: bytes) -> None:
+    """Give the input to a server session as a stream of requests, and check for internal errors."""
+    # These requests would read files or start a keeper daemon.
+    if b'"path"' in data or b"keep_" in data:
         return
     session, pipe = Session(_small_context), io.BytesIO(data)
-    with contextlib.suppress(EOFError), contextlib.redirect_stderr(io.StringIO()) as complaints:
+    with contextlib.suppress(EOFError), contextlib.redirect_stderr(io.StringIO()) as stderr:
         while True:
             with contextlib.suppress(framing.ProtocolError):
                 if reply := rpc.answer(session, framing.read(pipe), lambda method: method()):
                     framing.write(io.BytesIO(), reply)
                     assert (
                         str(rpc.INTERNAL_ERROR) + "," not in json.dumps(reply.content) or b"32603" in data
-                    ), complaints.getvalue()
+                    ), stderr.getvalue()
 
 
 def _lines(*messages: object) -> bytes:
+    """Join messages into one input. Bytes are kept as they are, and anything else becomes a line of JSON."""
     return b"".join(m if isinstance(m, bytes) else json.dumps(m).encode() + b"\n" for m in messages)
 
 
@@ -116,7 +120,7 @@ def server_seeds() -> list[bytes]:
         _call("alloc", shape=[2, 3], dtype="float32", order="F", pitched=True),
     )
     values = [{"buffer": 2}, {"dtype": "float32", "value": 1.5}, {"hex": "00000000", "dtype": "f4"}]
-    sequels: list[list[object]] = [
+    follow_ups: list[list[object]] = [
         [
             b"#4\n",
             _call("upload", shape=[2], dtype="int16", device_order="C"),
@@ -155,7 +159,7 @@ def server_seeds() -> list[bytes]:
             ]
         ],
     ]
-    return [start + _lines(*sequel) for sequel in sequels]
+    return [start + _lines(*follow_up) for follow_up in follow_ups]
 
 
 def ptx_seeds() -> list[bytes]:
@@ -170,9 +174,9 @@ def ptx_seeds() -> list[bytes]:
 
 
 TARGETS: dict[str, tuple[Callable[[bytes], None], Callable[[], list[bytes]]]] = {
-    "ptx": (read_ptx, ptx_seeds),
-    "keeper": (ask_keeper, keeper_seeds),
-    "server": (ask_server, server_seeds),
+    "ptx": (fuzz_ptx, ptx_seeds),
+    "keeper": (fuzz_keeper, keeper_seeds),
+    "server": (fuzz_server, server_seeds),
 }
 
 if __name__ == "__main__":

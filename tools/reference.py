@@ -15,12 +15,13 @@ PAGE = Path(__file__).parents[1] / "docs" / "reference.md"
 _HEAD = """\
 # API reference
 
-Every public name, as `python -m tools.reference` reads it from the docstrings. A class that is shown without
-parameters is not called directly: its objects come from functions and methods. The names that `cuda.h`
-declares are covered by [the raw layer's page](raw.md)."""
+This page lists every public name. `python -m tools.reference` writes it from the docstrings. Do not call a
+class that is shown without parameters: its objects come from functions and methods. For the names that
+`cuda.h` declares, see [The raw C API](raw.md)."""
 
 
 def render() -> str:
+    """Return the text that docs/reference.md should have."""
     modules = list(surface.walk())
     links = (f"[`{module.__name__}`](#{module.__name__.replace('.', '')})" for module, _ in modules)
     blocks = [_HEAD, ", ".join(links)]
@@ -47,19 +48,19 @@ def _section(entry: Entry) -> Iterator[str]:
     yield f"### {entry.name}"
     if entry.parameters is not None:
         yield f"`{_signature(entry)}`"
-    # Markdown would run lines such as `trace=False: print each call` together.
+    # Lines such as `trace=False: print each call` become list items, or Markdown would run them together.
     yield re.sub(r"^(\w+=\S+):", r"- `\1`:", entry.doc, flags=re.MULTILINE)
     if entry.fields:
         yield "It is a named tuple."
     elif entry.bases:
-        yield f"It also has all that {_names(entry.bases)} has."
+        yield f"It inherits from {_names(entry.bases)}."
     yield "\n".join(map(_item, entry.members))
 
 
 def _item(member: Entry) -> str:
     if member.name == "__enter__":
         return "- A `with` block closes it."
-    # The backslash is a line break.
+    # In Markdown, a backslash at the end of a line is a line break.
     doc = "\\\n" + textwrap.indent(member.doc, "  ") if member.doc else ""
     return f"- `{_signature(member)}`{doc}"
 

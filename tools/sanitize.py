@@ -1,7 +1,7 @@
 """Runs the GPU tests under compute-sanitizer: `python -m tools.sanitize [pytest's paths]`.
 
-Child processes are not followed, since that is where the tests put deliberate faults. Nor are refused driver
-calls reported, which the tests also make on purpose.
+It does not check child processes, because the tests fault on purpose in those. It does not report failed
+driver calls either, which the tests also make on purpose.
 """
 
 from __future__ import annotations
@@ -18,12 +18,14 @@ SANITIZER = [
     "compute-sanitizer",
     "--target-processes=application-only",
     "--report-api-errors=no",
-    "--show-backtrace=no",  # to make one of Python it keeps the frames, and so every buffer in them
+    # For backtraces the sanitizer keeps Python's frames alive, and with them every buffer that they refer to.
+    "--show-backtrace=no",
     "--error-exitcode=9",
 ]
 
 
 def check(file: Path) -> bool:
+    """Run one test file under the sanitizer, print a summary, and return whether it was clean."""
     command = [*SANITIZER, sys.executable, "-m", "pytest", "-q", "--tb=short", "-k", "cuda", os.fspath(file)]
     variables = os.environ | {"RAWCUDA_TEST_IN_PROCESS_ONLY": "1"}
     done = subprocess.run(command, cwd=ROOT, env=variables, capture_output=True, text=True, check=False)
@@ -42,9 +44,9 @@ def check(file: Path) -> bool:
 
 
 if __name__ == "__main__":
-    places = [Path(word).resolve() for word in sys.argv[1:]] or [ROOT / "tests"]
+    paths = [Path(word).resolve() for word in sys.argv[1:]] or [ROOT / "tests"]
     files = [
-        file for place in places for file in (sorted(place.rglob("test_*.py")) if place.is_dir() else [place])
+        file for path in paths for file in (sorted(path.rglob("test_*.py")) if path.is_dir() else [path])
     ]
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         sys.exit(not all(list(pool.map(check, files))))

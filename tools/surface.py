@@ -1,7 +1,7 @@
-"""The public names, with their signatures and docstrings.
+"""Lists the public names with their signatures and docstrings, for the reference page and the surface test.
 
-Objects only say where to look. The rest is read from the source, whose text does not vary with the version
-of Python or NumPy, and which also has the attributes that `__init__` sets.
+The imported objects are used only to find their source. Everything else is read from that source, whose text
+does not vary with the version of Python or NumPy, and which also shows the attributes that `__init__` sets.
 """
 
 from __future__ import annotations
@@ -22,24 +22,30 @@ MODULES = ["rawcuda", "rawcuda.trees", "rawcuda.ptx", "rawcuda.debug", "rawcuda.
 
 # Users call these classes. The others come from methods, and their constructors are private.
 _CONSTRUCTED = {"Context", "CpuDriver", "Debugger", "Device", "Keeper", "Struct", "alignas"}
-# Special methods that give a user no operation to call.
-_PLUMBING = re.compile(
+# These special methods are left out, because they give a user no operation to call.
+_UNLISTED_METHODS = re.compile(
     "__(array|bool|class_getitem|copy|deepcopy|del|exit|init|init_subclass|new|reduce|repr|setattr|slots|str)__"
 )
 
 
 @dataclass
 class Entry:
+    """A public class, function, method or attribute.
+
+    `parameters` is None for something that users do not call. `type` is the type of an attribute, or of a
+    function's result. Only a named tuple has `fields`.
+    """
+
     name: str
     doc: str = ""
-    parameters: ast.arguments | None = None  # None if it is not called
-    type: str = ""  # of the value, or of the result
+    parameters: ast.arguments | None = None
+    type: str = ""
     bases: list[str] = field(default_factory=list)
     members: list[Entry] = field(default_factory=list)
-    fields: tuple[str, ...] = ()  # of a named tuple
+    fields: tuple[str, ...] = ()
 
     def parameter_list(self, *, annotated: bool) -> list[str]:
-        """With `/` and `*` where Python has them."""
+        """Return the parameters as they are written in a signature, including any `/` and `*`."""
         if self.parameters is None:
             return []
         given = self.parameters
@@ -61,6 +67,7 @@ class Entry:
 
 
 def walk() -> Iterator[tuple[ModuleType, list[Entry]]]:
+    """Yield each public module with its entries."""
     for name in MODULES:
         module = importlib.import_module(name)
         yield module, [_entry(name, value) for name, value in _exports(module).items()]
@@ -74,11 +81,11 @@ def docstring(module: ModuleType) -> str:
 def _exports(module: ModuleType) -> dict[str, Any]:
     values = {name: getattr(module, name) for name in sorted(module.__all__, key=str.lower)}
     if module.__name__ == "rawcuda.raw":
-        return {name: value for name, value in values.items() if _is_ours(value)}
+        return {name: value for name, value in values.items() if _is_hand_written(value)}
     return {name: value for name, value in values.items() if not inspect.ismodule(value)}
 
 
-def _is_ours(value: object) -> bool:
+def _is_hand_written(value: object) -> bool:
     home = getattr(value, "__module__", "")
     return home.startswith("rawcuda.") and not home.startswith("rawcuda.raw.generated.")
 
@@ -88,7 +95,7 @@ def _is_exported(cls: type) -> bool:
 
 
 def _is_public(name: str) -> bool:
-    return not name.startswith("_") or (name.endswith("__") and not _PLUMBING.fullmatch(name))
+    return not name.startswith("_") or (name.endswith("__") and not _UNLISTED_METHODS.fullmatch(name))
 
 
 @cache
@@ -106,8 +113,8 @@ def _entry(name: str, value: Any) -> Entry:
     if isinstance(node, ast.FunctionDef):
         return _function(node, value.__module__, is_method=False)
 
-    # What an exported base has is listed there; what a private one has is listed here.
-    lineage = [cls for cls in value.__mro__ if _is_ours(cls)]
+    # The members of an exported base class are listed under that class, and those of a private one here.
+    lineage = [cls for cls in value.__mro__ if _is_hand_written(cls)]
     listed = {cls for base in lineage[1:] if _is_exported(base) for cls in base.__mro__}
     members: dict[str, Entry] = {}
     for cls in (cls for cls in lineage if cls not in listed):
@@ -137,6 +144,7 @@ def _members(cls: type) -> Iterator[Entry]:
 
 
 def _assigned(node: ast.AST, prefix: str) -> Iterator[Entry]:
+    """Yield an entry for each name that a statement assigns after `prefix`, such as "self."."""
     if isinstance(node, ast.Assign):
         targets, hint = [t for target in node.targets for t in getattr(target, "elts", [target])], ""
     elif isinstance(node, ast.AnnAssign):
@@ -164,6 +172,6 @@ def _function(node: ast.FunctionDef, module: str, *, is_method: bool) -> Entry:
 
 
 def _resolved(default: ast.expr, module: str) -> ast.expr:
-    """A named constant's value, which means more to a reader than its private name."""
+    """Replace a default that names a constant with its value, which tells a reader more."""
     value = vars(sys.modules[module]).get(default.id) if isinstance(default, ast.Name) else None
     return ast.Constant(value) if isinstance(value, int | float | str) else default

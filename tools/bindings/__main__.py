@@ -1,3 +1,5 @@
+"""Writes the generated files."""
+
 from tools.bindings import generate
 
 for path, source in generate().items():

@@ -37,7 +37,7 @@ def write_enums(header: Header) -> str:
 
 
 def _enums(header: Header) -> Iterator[tuple[list[str], dict[str, int]]]:
-    """Each enum's typedef names, and its members."""
+    """Yield the typedef names and the members of each enum."""
     typedefs = [cursor for cursor in header.typedefs if is_enum(cursor.type)]
     definitions = [typedef.type.get_canonical().get_declaration() for typedef in typedefs]
     for enum in {definition.hash: definition for definition in definitions}.values():

@@ -11,7 +11,7 @@ from clang.cindex import Cursor, CursorKind, Type, TypeKind
 from tools.bindings import spelling
 from tools.bindings.header import Header
 
-OLDEST_DRIVER = 12000
+MIN_CUDA_VERSION = 12000
 
 _PREAMBLE = f'''"""The driver API's functions."""
 
@@ -34,13 +34,18 @@ class Functions(Table, Generic[Result]):
 
 
 def write_functions(header: Header) -> str:
+    """Return the source of functions.py.
+
+    Where a function's signature is newer than the oldest supported driver, its older versions are declared
+    too, under names such as `cuCtxCreate_v3020`.
+    """
     versions = _versions(header)
     declared = {function.spelling for function in header.functions}
     methods = []
     for function in header.functions:
         symbol = re.sub(r"_v\d$", "", function.spelling)
         newest_first = sorted(versions[symbol], reverse=True)
-        # Where the header declares both `f` and `f_v2`, plain `f` is the one before the newest.
+        # Where the header declares both `f` and `f_v2`, plain `f` has the second newest signature.
         superseded = function.spelling == symbol and f"{symbol}_v2" in declared
         version = newest_first[superseded]
         if function.type.get_canonical() != spelling.pointee(versions[symbol][version].type):
@@ -50,7 +55,7 @@ def write_functions(header: Header) -> str:
         if symbol not in names:
             names.insert(0, function.spelling)
         methods += [_method(name, symbol, version, function) for name in names]
-        if version > OLDEST_DRIVER and symbol in names:
+        if version > MIN_CUDA_VERSION and symbol in names:
             methods += [
                 _method(f"{symbol}_v{older}", symbol, older, versions[symbol][older])
                 for older in newest_first
@@ -60,7 +65,7 @@ def write_functions(header: Header) -> str:
 
 
 def _versions(header: Header) -> dict[str, dict[int, Cursor]]:
-    """Each symbol's typedefs by version, without the per-thread-stream variants."""
+    """Return each symbol's `PFN_` typedefs by version, leaving out those for per-thread default streams."""
     versions: dict[str, dict[int, Cursor]] = defaultdict(dict)
     for typedef in header.typedefs:
         if match := re.fullmatch(r"PFN_(\w+)_v(\d+)", typedef.spelling):

@@ -10,7 +10,7 @@ from clang.cindex import Cursor, CursorKind, Diagnostic, Index, TranslationUnit
 
 HEADER_WHEEL = "nvidia-cuda-runtime"
 
-# Stand-ins for the C library, so that the output does not depend on the machine's own headers.
+# These replace the C library's headers, so that the output does not depend on the machine's own headers.
 _LIBC = {
     "/libc/stdlib.h": "typedef __SIZE_TYPE__ size_t;",
     "/libc/stdint.h": "typedef __UINT32_TYPE__ uint32_t; typedef __UINT64_TYPE__ uint64_t;",
@@ -20,11 +20,17 @@ _MAIN = "#include <cudaTypedefs.h>\n"
 
 @dataclass
 class Header:
+    """The declarations in the CUDA headers.
+
+    `origin` names the package that they came from. `renames` has the macros that stand for another name, as
+    `cuMemAlloc` stands for `cuMemAlloc_v2`, and `numbers` has the macros that stand for a number.
+    """
+
     origin: str
     typedefs: list[Cursor]
     functions: list[Cursor]
-    renames: dict[str, str]  # macros that stand for another name: cuMemAlloc is cuMemAlloc_v2
-    numbers: dict[str, int]  # macros that stand for a number
+    renames: dict[str, str]
+    numbers: dict[str, int]
 
 
 def include_directory() -> Path:
@@ -50,7 +56,7 @@ def read_header() -> Header:
 
 
 def _evaluate(macros: list[str]) -> dict[str, int]:
-    """Have the compiler work the values out, casts and all."""
+    """Return the value of each macro. Clang computes them, casts included, as the members of an enum."""
     members = "".join(f"value_of_{name} = (long long)({name}),\n" for name in macros)
     *_, values = _parse(f"{_MAIN}enum values : long long {{ {members} }};")
     return {name: member.enum_value for name, member in zip(macros, _members(values), strict=True)}

@@ -1,11 +1,11 @@
-"""How a C type is spelled in ctypes, and in an annotation."""
+"""Classifies C types, and spells them as ctypes expressions and as Python annotations."""
 
 from __future__ import annotations
 
 from clang.cindex import Cursor, Type, TypeKind
 
 _BUILT_IN = {
-    # Not c_char: an array of those reads back only as far as its first zero.
+    # c_char would be wrong here, because ctypes reads an array of it only as far as its first zero.
     "char": "c_ubyte",
     "unsigned char": "c_ubyte",
     "unsigned short": "c_ushort",
@@ -45,14 +45,14 @@ def is_callback(ctype: Type) -> bool:
 
 
 def is_handle(ctype: Type) -> bool:
-    """Whether this is the name of a pointer to a struct that the header never defines."""
+    """Return whether a type is a typedef for a pointer to a struct that the header never defines."""
     target = pointee(ctype)
     opaque = target is not None and target.kind == TypeKind.RECORD and target.get_size() < 0
     return opaque and ctype.kind != TypeKind.POINTER
 
 
 def record_of(ctype: Type) -> Cursor | None:
-    """The struct or union that a type is, points to or is an array of."""
+    """Return the struct or union that a type is, points to or is an array of, or None."""
     ctype = ctype.get_canonical()
     while ctype.kind in (TypeKind.POINTER, TypeKind.CONSTANTARRAY):
         ctype = pointee(ctype) or ctype.element_type
@@ -60,7 +60,7 @@ def record_of(ctype: Type) -> Cursor | None:
 
 
 def as_ctype(ctype: Type, prefix: str = "") -> str:
-    """`prefix` qualifies the header's own type names."""
+    """Return the ctypes expression for a C type, with `prefix` before the header's own type names."""
     if ctype.kind == TypeKind.POINTER:
         target = ctype.get_pointee()
         untyped = {"void": "c_void_p", "char": "c_char_p"}
@@ -73,7 +73,7 @@ def as_ctype(ctype: Type, prefix: str = "") -> str:
 
 
 def as_annotation(ctype: Type, prefix: str = "") -> str:
-    """What a Python value of this type is, where ctypes converts it; `Any` for arrays and pointers."""
+    """Return the annotation for a Python value of a C type. Arrays and pointers are `Any`."""
     kind = ctype.get_canonical().kind
     if is_handle(ctype):
         return f"{as_ctype(ctype, prefix)} | int | None"

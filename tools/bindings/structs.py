@@ -16,40 +16,42 @@ from typing import Any
 
 from rawcuda.raw.declare import Handle, OverAligned
 '''
-_LARGEST_NATURAL_ALIGNMENT = 8
+_MAX_NATURAL_ALIGNMENT = 8
 
 
 def write_structs(header: Header) -> str:
     writer = _Writer()
     for typedef in header.typedefs:
         if not typedef.spelling.startswith("PFN_") and not spelling.is_enum(typedef.type):
-            writer.typedef(typedef)
+            writer.add_typedef(typedef)
     return "\n".join([_PREAMBLE, *writer.lines, f"__all__ = {writer.exported!r}"])
 
 
 class _Writer:
+    """Collects the lines of structs.py and the names that it exports, one typedef at a time."""
+
     def __init__(self) -> None:
         self.lines: list[str] = []
         self.exported: list[str] = []
         self._class_names: dict[int, str] = {}
 
-    def typedef(self, typedef: Cursor) -> None:
-        name, meaning = typedef.spelling, typedef.underlying_typedef_type
+    def add_typedef(self, typedef: Cursor) -> None:
+        name, underlying = typedef.spelling, typedef.underlying_typedef_type
         self.exported.append(name)
-        if meaning.get_canonical().kind == TypeKind.RECORD:
-            class_name = self._record(spelling.record_of(meaning), name)
+        if underlying.get_canonical().kind == TypeKind.RECORD:
+            class_name = self._add_record(spelling.record_of(underlying), name)
             if class_name != name:
                 self.lines.append(f"{name} = {class_name}")
-        elif meaning.kind == TypeKind.POINTER and spelling.is_handle(typedef.type):
+        elif underlying.kind == TypeKind.POINTER and spelling.is_handle(typedef.type):
             self.lines.append(f"class {name}(Handle): ...")
-        elif spelling.is_callback(meaning):
-            function = meaning.get_pointee()
+        elif spelling.is_callback(underlying):
+            function = underlying.get_pointee()
             types = map(spelling.as_ctype, [function.get_result(), *function.argument_types()])
             self.lines.append(f"{name} = CFUNCTYPE({', '.join(types)})")
         else:
-            self.lines.append(f"{name} = {spelling.as_ctype(meaning)}")
+            self.lines.append(f"{name} = {spelling.as_ctype(underlying)}")
 
-    def _record(self, record: Cursor, name: str) -> str:
+    def _add_record(self, record: Cursor, name: str) -> str:
         """Write a struct or union, unless that was done before, and return its class's name."""
         if record.hash in self._class_names:
             return self._class_names[record.hash]
@@ -61,8 +63,8 @@ class _Writer:
             if not field_name.isidentifier():
                 anonymous.append(field_name := f"_member{index}")
             if field.type.get_canonical().kind == TypeKind.RECORD and " " in spelling.plain_name(field.type):
-                # Defined in place, with no typedef to name it.
-                ctype = hint = self._record(
+                # This struct or union is defined in place, so it has no typedef name and needs one.
+                ctype = hint = self._add_record(
                     spelling.record_of(field.type), f"{name}_{field_name.lstrip('_')}"
                 )
             else:
@@ -73,7 +75,7 @@ class _Writer:
         base = "Union" if record.kind == CursorKind.UNION_DECL else "Structure"
         # With no instance dictionary, a misspelled field is an error instead of a new attribute.
         body = [*annotations, "__slots__ = ()"]
-        if (alignment := record.type.get_align()) > _LARGEST_NATURAL_ALIGNMENT:
+        if (alignment := record.type.get_align()) > _MAX_NATURAL_ALIGNMENT:
             base = "OverAligned"
             body.append(f"_alignment_ = {alignment}")
         if anonymous:
