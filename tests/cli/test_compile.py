@@ -77,7 +77,7 @@ def test_an_older_driver_that_refuses_the_instructions_gets_a_cubin(spy, source)
     device = refuse_jit(spy, raw.CUDA_ERROR_UNSUPPORTED_PTX_VERSION, None, raw.CUDA_ERROR_INVALID_PTX)
     image = nvrtc.image_at(source, device)
     assert image.startswith(b"\x7fELF")
-    assert b"-arch sm_90" in image
+    assert b".text._Z3addPi" in image
 
 
 @only_cpu
