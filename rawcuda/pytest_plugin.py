@@ -64,9 +64,13 @@ def rawcuda_driver(request: pytest.FixtureRequest, monkeypatch: pytest.MonkeyPat
 def rawcuda_context(rawcuda_driver: str) -> Iterator[rawcuda.Context]:
     """A `Context` that is closed after the test, with everything that was made through it."""
     # The shared context keeps the driver's primary context alive between tests, because it is slow to start.
-    rawcuda.shared_context()
+    shared, api = rawcuda.shared_context(), rawcuda.raw.load()
     with rawcuda.Context() as context:
         yield context
+    # The CPU driver runs a kernel only when something waits for it. Without this wait, the fault of a kernel
+    # that this test left queued would be raised in the next test.
+    if loader.name_of(api) == "cpu" and not _has_faulted(api):
+        shared.synchronize()
 
 
 def _has_faulted(api: rawcuda.raw.Api) -> bool:

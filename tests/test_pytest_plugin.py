@@ -3,10 +3,13 @@ import pytest
 from tests.support import KERNELS, python
 
 SUITE = f"""
-import contextlib, numpy as np, pytest, rawcuda
+import numpy as np, pytest, rawcuda
+
+modules = []
 
 def trap(ctx):
-    ctx.load({str(KERNELS / "mistakes.ptx")!r}).kernels["trap"].launch(grid=1, block=1)
+    modules.append(ctx.load({str(KERNELS / "mistakes.ptx")!r}))
+    modules[-1].kernels["trap"].launch(grid=1, block=1)
 
 def fault(ctx):
     with pytest.raises(rawcuda.CudaError):
@@ -34,9 +37,8 @@ def test_without_a_fixture_after_a_fault():
 def test_after_a_fault_without_a_fixture(rawcuda_context):
     works(rawcuda_context)
 
-def test_fault_left_queued(rawcuda_context):
-    with contextlib.suppress(rawcuda.KernelError):  # Debug mode raises it at the launch.
-        trap(rawcuda.shared_context())
+def test_bad_fault_left_queued(rawcuda_context):
+    trap(rawcuda.shared_context())
 
 def test_after_a_queued_fault(rawcuda_context):
     works(rawcuda_context)
@@ -50,4 +52,4 @@ def test_a_fault_on_the_cpu_driver_fails_only_its_own_test(tmp_path, option):
     variables = {"CUDA_VISIBLE_DEVICES": "", "RAWCUDA_DRIVER": "", "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
     printed = python(*command, cwd=tmp_path, **variables).stdout
     failed = [line.split()[1] for line in printed.splitlines() if line.startswith(("FAILED", "ERROR"))]
-    assert failed == ["test_it.py::test_bad_fault"], printed
+    assert failed == ["test_it.py::test_bad_fault", "test_it.py::test_bad_fault_left_queued"], printed

@@ -9,7 +9,7 @@ import pytest
 
 import rawcuda
 from rawcuda import nvrtc, raw
-from tests.support import needs_package, once, only_cpu, only_gpu, refused
+from tests.support import needs_package, once, only_cpu, only_gpu, python, refused
 
 pytestmark = needs_package("cuda-bindings")
 
@@ -46,11 +46,12 @@ def refuse_jit(spy, *answers):
 
 @needs_package("nvidia-cuda-cccl")
 @pytest.mark.parametrize("options", [[], ["--debug"]])
-def test_a_file_with_the_toolkits_headers_runs(cu, command, options):
+def test_a_file_with_the_toolkits_headers_runs(cu, tmp_path, options):
+    """This process may have loaded the old NVRTC of tools.build_ptx, so a child compiles."""
     words = ["zeros:int32:3", "--block=3", "--set=start=100", "--save=1=out.npy", *options]
-    status, _, complaints = command("run", HEADERS, "count", *words)
-    assert (status, complaints) == (0, "")
-    assert np.load("out.npy").tolist() == [101, 111, 121]
+    done = python("-m", "rawcuda", "run", HEADERS, "count", *words, cwd=tmp_path)
+    assert (done.returncode, done.stderr) == (0, "")
+    assert np.load(tmp_path / "out.npy").tolist() == [101, 111, 121]
 
 
 def test_newer_ptx_runs_and_keeps_the_types_of_its_globals(cu, command, source, newer_nvrtc):
