@@ -20,6 +20,7 @@
 #include <sys/socket.h>
 #include <sys/time.h>
 #include <sys/un.h>
+#include <time.h>
 #include <unistd.h>
 #ifndef SO_PEERCRED /* strict C hides it */
 #include <asm/socket.h>
@@ -54,7 +55,7 @@ static inline void rawcuda_detach(rawcuda_entry* entry);
 
 /* ---- What follows is the implementation. ---- */
 
-enum { RAWCUDA_MESSAGE_BYTES_ = 65536, RAWCUDA_SPARE_TRIES_ = 16 };
+enum { RAWCUDA_MESSAGE_BYTES_ = 65536, RAWCUDA_SPARE_TRIES_ = 16, RAWCUDA_TIMEOUT_SECONDS_ = 30 };
 
 static inline int rawcuda_fail_(rawcuda_entry* entry, const char* what, const char* why) {
     snprintf(entry->error, sizeof entry->error, "%.200s: %.300s", what, why);
@@ -96,7 +97,7 @@ static inline void rawcuda_text_(const char* reply, const char* key, char* text,
 static inline int rawcuda_connect_(rawcuda_entry* entry) {
     struct { int32_t process; uint32_t user, group; } peer;
     socklen_t length = sizeof peer;
-    struct timeval patience = {30, 0};
+    struct timeval patience = {RAWCUDA_TIMEOUT_SECONDS_, 0};
     struct sockaddr_un place;
     const char* given = getenv("RAWCUDA_KEEPER");
 
@@ -110,7 +111,10 @@ static inline int rawcuda_connect_(rawcuda_entry* entry) {
         return rawcuda_fail_(entry, "RAWCUDA_KEEPER", "a socket's path has at most 107 bytes");
 
     entry->channel_ = socket(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0);
-    if (entry->channel_ < 0 || connect(entry->channel_, (struct sockaddr*)&place, sizeof place))
+    if (entry->channel_ < 0) return rawcuda_fail_(entry, "socket", strerror(errno));
+    /* Linux applies the send timeout to connect too. */
+    setsockopt(entry->channel_, SOL_SOCKET, SO_SNDTIMEO, &patience, sizeof patience);
+    if (connect(entry->channel_, (struct sockaddr*)&place, sizeof place))
         return rawcuda_fail_(entry, place.sun_path,
                              errno == ENOENT || errno == ECONNREFUSED ? "no keeper is running" : strerror(errno));
     setsockopt(entry->channel_, SOL_SOCKET, SO_RCVTIMEO, &patience, sizeof patience);
@@ -128,6 +132,7 @@ static inline int rawcuda_ask_(rawcuda_entry* entry, char* message) {
     struct cmsghdr* sent;
     ssize_t length;
     char why[300];
+    time_t start = time(NULL);
 
     /* If this fails, the daemon may still have left its reason. */
     (void)!send(entry->channel_, message, strlen(message), MSG_NOSIGNAL);
@@ -139,7 +144,9 @@ static inline int rawcuda_ask_(rawcuda_entry* entry, char* message) {
     header.msg_control = rights.bytes;
     header.msg_controllen = sizeof rights.bytes;
     do length = recvmsg(entry->channel_, &header, MSG_CMSG_CLOEXEC);
-    while (length < 0 && errno == EINTR);
+    while (length < 0 && errno == EINTR && time(NULL) - start < RAWCUDA_TIMEOUT_SECONDS_);
+    if (length < 0 && (errno == EINTR || errno == EAGAIN))
+        return rawcuda_fail_(entry, "the keeper did not answer", "timed out; check whether its daemon is suspended");
     if (length <= 0) return rawcuda_fail_(entry, "the keeper did not answer", length ? strerror(errno) : "it has ended");
     message[length] = 0;
 
@@ -227,8 +234,9 @@ static inline int rawcuda_map_(rawcuda_entry* entry, const char* reply, int desc
     grant.location.type = CU_MEM_LOCATION_TYPE_DEVICE;
     grant.location.id = entry->handle_;
     grant.flags = access == RAWCUDA_READ_ONLY ? CU_MEM_ACCESS_FLAGS_PROT_READ : CU_MEM_ACCESS_FLAGS_PROT_READWRITE;
+    if (rawcuda_check_(entry, "cuMemSetAccess", cuMemSetAccess(entry->reserved_, mapped_bytes, &grant, 1))) return -1;
     entry->data = (void*)(uintptr_t)(entry->reserved_ + rawcuda_number_(reply, "offset"));
-    return rawcuda_check_(entry, "cuMemSetAccess", cuMemSetAccess(entry->reserved_, mapped_bytes, &grant, 1));
+    return 0;
 }
 
 static inline int rawcuda_attach(rawcuda_entry* entry, const char* name, int access) {
@@ -257,9 +265,10 @@ static inline int rawcuda_attach(rawcuda_entry* entry, const char* name, int acc
 static inline void rawcuda_detach(rawcuda_entry* entry) {
     CUcontext popped;
     if (entry->context_) {
-        cuCtxSynchronize(); /* this fails, harmlessly, if none is current */
+        /* After a failed attach no kernel can be using the memory, and a wait could invalidate a capture. */
+        if (entry->data) cuCtxSynchronize(); /* this fails, harmlessly, if none is current */
         if (!cuCtxPushCurrent(entry->context_)) {
-            cuCtxSynchronize();
+            if (entry->data) cuCtxSynchronize();
             if (entry->mapped_bytes_) cuMemUnmap(entry->reserved_, entry->mapped_bytes_);
             if (entry->reserved_) cuMemAddressFree(entry->reserved_, entry->reserved_bytes_);
             cuCtxPopCurrent(&popped);

@@ -118,6 +118,13 @@ def test_errors_arrive_as_octave_errors(cu):
         expect ("rawcuda:ArgumentError", "not a sparse one", @() gpu.upload (speye (2)));
         expect ("rawcuda:ProtocolError", "'gird'", @() gpu.launch (timing, "store", {}, "gird", 1));
         expect ("rawcuda:FileNotFoundError", "absent.ptx", @() gpu.load ("absent.ptx"));
+        expect ("rawcuda:ArgumentError", "has no option 'order'", @() gpu.upload ([1 2; 3 4], "order", "C"));
+        expect ("rawcuda:ArgumentError", "'timeout' takes finite", @() gpu.synchronize ("timeout", NaN));
+        expect ("rawcuda:ArgumentError", "pairs of a name and a value", @() gpu.synchronize (1, 2));
+        expect ("rawcuda:ArgumentError", "zero or more", ...
+                @() gpu.launch (timing, "store", {x, 7}, "elements", 1, "timeout", -1));
+        gpu.synchronize ("timeout", Inf);
+        assert ({gpu.download(x), gpu.handles}, {int32(0), [1 2]});
         gpu.free (x);
         expect ("rawcuda:ClosedError", "handle 2 was freed", @() gpu.download (x));
         expect ("rawcuda:DriverError", "did not start", @() rawcuda.Gpu ("python", "/bin/false"));

@@ -13,13 +13,17 @@ classdef Gpu < handle
 
   properties (SetAccess = private)
     device  % its name
-    handles = [];  % the live ones
+  end
+
+  properties (Dependent, SetAccess = private)
+    handles  % The handles of the buffers and modules that have not been freed.
   end
 
   properties (Access = private)
     command
     server
     next_handle = 1;
+    is_live = false (1, 0);  % This is indexed by handle, so that no call has to search.
   end
 
   methods
@@ -45,6 +49,13 @@ classdef Gpu < handle
       self.restart ();
     end
 
+    function handles = get.handles (self)
+      handles = find (self.is_live);
+      if (isempty (handles))
+        handles = [];
+      end
+    end
+
     function restart (self)
       % Start a new server, as after a kernel that never ends. All handles go; kept entries stay.
       self.close ();
@@ -66,7 +77,7 @@ classdef Gpu < handle
         self.server.stop ();
       end
       self.server = [];
-      self.handles = [];
+      self.is_live = false (1, 0);
     end
 
     function delete (self)
@@ -81,6 +92,13 @@ classdef Gpu < handle
 
     function buffer = upload (self, array, varargin)
       % It lands in column-major order, unless "device_order" is "C". "pitched" pads it.
+      for reserved = {"order", "shape", "dtype"}
+        % The server would take these to describe the bytes on the pipe, and would misread the array.
+        if (any (strcmp (varargin(1:2:end), reserved{1})))
+          error ("rawcuda:ArgumentError", ...
+                 "rawcuda: upload has no option '%s'; it takes 'device_order' and 'pitched'", reserved{1});
+        end
+      end
       [description, data] = describe (array);
       buffer = self.adopt (self.call ("upload", [description named(varargin)], data));
     end
@@ -109,7 +127,7 @@ classdef Gpu < handle
     function free (self, thing)
       % A buffer or a module.
       self.call ("free", ['"handle":' handle_of(thing)]);
-      self.handles(self.handles == str2double (handle_of (thing))) = [];
+      self.is_live(str2double (handle_of (thing))) = false;
     end
 
     function set_global (self, module, name, value, varargin)
@@ -205,7 +223,10 @@ classdef Gpu < handle
 
     function remember (self, handle)
       if (handle >= self.next_handle)
-        self.handles(end + 1) = handle;
+        if (handle > numel (self.is_live))
+          self.is_live(2 * handle) = false;
+        end
+        self.is_live(handle) = true;
         self.next_handle = handle + 1;
       end
     end
@@ -229,13 +250,19 @@ end
 function text = named (options)
   % As further members of a JSON object.
   text = "";
-  if (! isempty (options) && ! mod (numel (options), 2) && all (are_plain (options(2:2:end))))
+  if (! isempty (options) && ! mod (numel (options), 2) && iscellstr (options(1:2:end)) ...
+      && all (are_plain (options(2:2:end))) && all (isfinite ([options{2:2:end}])))
     text = sprintf (',"%s":%.17g', options{:});
     return;
   end
   for pair = pairs (options)
     value = pair{2};
-    if (isnumeric (value) && isscalar (value))
+    if (strcmp (pair{1}, "timeout") && isequal (value, Inf))
+      value = "null";
+    elseif (isnumeric (value) && ! (isreal (value) && all (isfinite (value(:)))))
+      error ("rawcuda:ArgumentError", "rawcuda: option '%s' takes finite real numbers, got %s", ...
+             pair{1}, mat2str (value));
+    elseif (isnumeric (value) && isscalar (value))
       value = sprintf ("%.17g", value);
     else
       value = jsonencode (value);
