@@ -24,9 +24,9 @@ with atheris.instrument_imports(
     from rawcuda.core.image import identify
     from rawcuda.cpu import CpuDriver
     from rawcuda.keeper.keeperd import wire
-    from rawcuda.keeper.keeperd.ranges import Claims, Ranges
+    from rawcuda.keeper.keeperd.ranges import RangeLocks, Ranges
     from rawcuda.keeper.keeperd.requests import Request
-    from rawcuda.keeper.keeperd.store import Holder, Store
+    from rawcuda.keeper.keeperd.store import ClientSession, Store
     from rawcuda.ptx import body, operands  # noqa: F401 (They are imported here to be instrumented.)
     from rawcuda.server import framing, rpc
     from rawcuda.server.session import Session
@@ -49,15 +49,15 @@ def fuzz_ptx(data: bytes) -> None:
 def fuzz_keeper(data: bytes) -> None:
     """Give each line of the input to the keeper's store as a request, then check that nothing leaked."""
     (lock := SCRATCH / "lock").touch()
-    ranges, holder = Ranges(lock), Holder(Claims(lock))
+    ranges, client = Ranges(lock), ClientSession(RangeLocks(lock))
     store = Store(ranges, 1 << 40)
     for packet in data.split(b"\n"):
-        descriptors = [Claims(lock).descriptor]
+        descriptors = [RangeLocks(lock).descriptor]
         with contextlib.suppress(wire.RefusalError):
-            reply = Request(store, holder, wire.decode(packet), descriptors).answer()
-            assert reply is None or len(wire.encode(reply.message)) <= wire.MOST_MESSAGE_BYTES
+            reply = Request(store, client, wire.decode(packet), descriptors).answer()
+            assert reply is None or len(wire.encode(reply.message)) <= wire.MAX_MESSAGE_BYTES
         wire.close_all(descriptors)
-    store.part_with(holder)
+    store.end_session(client)
     for entry in list(store.kept.values()):
         store.drop(entry)
     ranges.close()

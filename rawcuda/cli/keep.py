@@ -7,14 +7,13 @@ import json
 from collections.abc import Callable
 from contextlib import closing
 from pathlib import Path
+from typing import Any
 
 import rawcuda
 from rawcuda.cli import npy, options
-from rawcuda.core.layout import Layout
-from rawcuda.core.values import dtype_from_text
-from rawcuda.keeper.client import checked_name, device_for
+from rawcuda.keeper.client import attach
 from rawcuda.keeper.connection import Connection, NotRunningError, listing
-from rawcuda.keeper.keeperd.wire import Message
+from rawcuda.keeper.entry import Entry, checked_name, find_device, layout_of
 from rawcuda.keeper.startup import socket_path
 
 FORMAT = 1
@@ -49,7 +48,7 @@ def _ls(arguments: argparse.Namespace) -> None:
     """Show each entry's size, address, age and the processes that hold it."""
     try:
         with _running() as connection:
-            state = {"daemon": connection.process, **listing(connection)}
+            state: dict[str, Any] = {"daemon": connection.process, **listing(connection)}
     except NotRunningError:
         state = {"daemon": None, "entries": [], "quota_bytes": None}
     entries = state["entries"]
@@ -81,21 +80,16 @@ def _put(arguments: argparse.Namespace) -> None:
 
 def _get(arguments: argparse.Namespace) -> None:
     """Save an entry's array to a file."""
-    checked_name(arguments.name)
+    name = checked_name(arguments.name)
     npy.check_replaceable(arguments.file)
     with _running() as connection:
-        entry = connection.describe(arguments.name)
-    if entry["is_tree"]:
-        raise rawcuda.ArgumentError(f"kept entry {arguments.name!r} is a tree, which a .npy file cannot hold")
-    with (
-        npy.replacing(arguments.file) as file,
-        rawcuda.Context(device_for(entry, options.chosen_driver(arguments))) as ctx,
-    ):
-        npy.download(
-            rawcuda.Keeper(ctx)._get(arguments.name, entry["generation"], True),
-            file,
-            options.printable(arguments.name),
-        )
+        entry = connection.describe(name)
+        if entry["is_tree"]:
+            raise rawcuda.ArgumentError(f"kept entry {name!r} is a tree, which a .npy file cannot hold")
+        device = find_device(name, entry["device"], options.chosen_driver(arguments))
+        with npy.replacing(arguments.file) as file, rawcuda.Context(device) as ctx:
+            source = attach(ctx, connection, name, generation=entry["generation"], read_only=True)
+            npy.download(source, file, options.printable(name))
 
 
 def _rm(arguments: argparse.Namespace) -> None:
@@ -121,8 +115,8 @@ def _running() -> closing[Connection]:
     return closing(Connection(socket_path(None), may_start=False))
 
 
-def _row(entry: Message) -> tuple[str, ...]:
-    layout = Layout.packed(entry["shape"], dtype_from_text(entry["dtype"]))
+def _row(entry: Entry) -> tuple[str, ...]:
+    layout = layout_of(entry)
     seconds = int(entry["age_seconds"])
     units = [(86400, "d"), (3600, "h"), (60, "min")]
     return (

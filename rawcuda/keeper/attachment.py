@@ -1,4 +1,4 @@
-"""An entry, mapped into this process."""
+"""Maps a kept entry into this process, and unmaps it when its last buffer is released."""
 
 from __future__ import annotations
 
@@ -16,68 +16,80 @@ from rawcuda.core.device import Device
 from rawcuda.core.state import ContextState
 from rawcuda.errors import AddressError, ArgumentError
 from rawcuda.keeper.connection import Connection
-from rawcuda.keeper.keeperd.wire import Message
+from rawcuda.keeper.entry import Entry
 
 
 @dataclass
-class _Shared:
+class _SharedMapping:
+    """An entry's mapping, and the number of attachments that use it."""
+
     mapping: virtual.Mapping
     users: int = 0
 
 
-# An address can be mapped once in a process, so all attachments of a generation share that mapping.
-_mapped: dict[tuple[raw.Api, int], _Shared] = {}
+# A process can map an address only once, so all attachments of an entry share one mapping. The key is the
+# driver and the entry's generation.
+_mappings: dict[tuple[raw.Api, int], _SharedMapping] = {}
 _lock = threading.RLock()
 
 
 class Attachment:
-    """One hold on an entry. It is the `Origin` of one allocation."""
+    """One hold on an entry, together with its mapping. It is the `Origin` of one allocation."""
 
     def __init__(
         self,
         connection: Connection,
         hold: int,
-        entry: Message,
+        entry: Entry,
         state: ContextState,
         get_handle: Callable[[], int],
         read_only: bool,
     ) -> None:
-        """`get_handle` gives the physical memory, and is called only if that is not mapped yet."""
+        """Map the entry at its address, unless this process has done so already.
+
+        `get_handle` returns the handle of the physical memory, and is called only for a new mapping. Raise
+        AddressError if the address is taken, and ArgumentError if the entry is mapped with the other access.
+        """
         self.connection, self.entry = connection, entry
         self.description = f"kept entry {entry['name']!r}"
         self._hold, self._key = hold, (state.cu, entry["generation"])
-        if self._is_mapped_otherwise(read_only):
+        if self._is_mapped_with_other_access(read_only):
+            # The buffers that use the other mapping may be garbage that has not been released yet.
             gc.collect()
             collect(state, wait=True)
         with _lock:
-            if self._is_mapped_otherwise(read_only):
+            if self._is_mapped_with_other_access(read_only):
                 raise ArgumentError(
-                    f"{self.description} is {'writable' if read_only else 'read-only'} in this process, and "
-                    "its one address cannot be both; close what was got before"
+                    f"{self.description} is {'writable' if read_only else 'read-only'} in this process, "
+                    f"so it cannot be mapped {'read-only' if read_only else 'writable'} as well; "
+                    "close the buffers from earlier calls of get first"
                 )
-            if self._key not in _mapped:
-                _mapped[self._key] = _Shared(self._map(state.device, get_handle(), read_only))
-            self._shared = _mapped[self._key]
+            if self._key not in _mappings:
+                _mappings[self._key] = _SharedMapping(self._map(state.device, get_handle(), read_only))
+            self._shared = _mappings[self._key]
             self._shared.users += 1
 
     def release(self) -> None:
+        """Unmap the entry if no other attachment uses it, and release the hold."""
         with _lock:
             self._shared.users -= 1
             if not self._shared.users:
-                del _mapped[self._key]
+                del _mappings[self._key]
                 self._shared.mapping.close()
         self.connection.release(self._hold)
 
     def open_to(self, device: Device) -> None:
+        """Give a peer device access to the mapping."""
         self._shared.mapping.open_to(device)
 
     def reduce(self, buffer: Buffer) -> tuple[Any, ...]:
+        """Return what `__reduce__` should for a buffer or view over this entry."""
         from rawcuda.keeper.pickling import reduce
 
         return reduce(self, buffer)
 
-    def _is_mapped_otherwise(self, read_only: bool) -> bool:
-        shared = _mapped.get(self._key)
+    def _is_mapped_with_other_access(self, read_only: bool) -> bool:
+        shared = _mappings.get(self._key)
         return shared is not None and shared.mapping.read_only != read_only
 
     def _map(self, device: Device, handle: int, read_only: bool) -> virtual.Mapping:

@@ -1,4 +1,4 @@
-"""A process's one connection to a daemon, which it starts if need be."""
+"""The client's side of the keeper's protocol. All `Keeper`s of a process share one connection to a daemon."""
 
 from __future__ import annotations
 
@@ -10,9 +10,10 @@ import threading
 import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypedDict, cast
 
 from rawcuda.errors import ArgumentError, Error, KeeperError, NameTakenError, SymbolError
+from rawcuda.keeper.entry import Entry
 from rawcuda.keeper.keeperd import paths, wire
 from rawcuda.keeper.keeperd.wire import Message
 from rawcuda.keeper.startup import os_errors, socket_path, start_daemon
@@ -20,68 +21,86 @@ from rawcuda.keeper.startup import os_errors, socket_path, start_daemon
 if TYPE_CHECKING:
     import socket
 
-PATIENCE_SECONDS = 30.0
+REPLY_TIMEOUT_SECONDS = 30.0
 
-_ERRORS: dict[str, type[Error]] = {
+_ERROR_CLASSES: dict[str, type[Error]] = {
     "missing": SymbolError,
     "taken": NameTakenError,
     "malformed": ArgumentError,
 }
-_AFTERMATH = (
-    "Its entries are gone, but what this process has attached stays valid. A new Keeper starts another daemon"
-)
 
-_connections: dict[Path, Connection] = {}
+_shared_connections: dict[Path, Connection] = {}
 _lock = threading.RLock()
-# All that a forked child must close.
-_every_connection: set[Connection] = set()
-_in_transit: dict[int, list[int]] = {}
+# A forked child must close these connections and these lists of descriptors.
+_open_connections: set[Connection] = set()
+_descriptor_lists: dict[int, list[int]] = {}
 
 
 class NotRunningError(KeeperError):
-    pass
+    """No daemon is listening, and the caller asked not to start one."""
+
+
+class Listing(TypedDict):
+    """All entries that take device memory, and the daemon's quota."""
+
+    entries: list[Entry]
+    quota_bytes: int | None
 
 
 class Connection:
-    """A hold is named by the id of the request that takes it, so it can be released without the reply."""
+    """A socket to one daemon, which any thread may use.
+
+    A *hold* tells the daemon that this process has an entry mapped. It is named by the id of the request that
+    takes it, so it can be released even if Ctrl-C kept us from reading the reply.
+    """
 
     def __init__(self, path: Path, *, may_start: bool) -> None:
+        """Connect to the daemon. If there is none, start one if `may_start`, or raise NotRunningError."""
         self.path = path
-        self.process = 0  # the daemon's
-        self.fate = ""
+        self.process = 0  # This is the daemon's process id.
+        self.closed_reason = ""  # Once set, it completes a sentence that begins "the keeper's daemon".
+        self.lock = threading.RLock()
         self._may_start = may_start
         self._channel: socket.socket | None = None
-        self._claims: list[int] = []  # a descriptor that keeps our addresses ours; see keeperd/ranges.py
+        # While this descriptor is open, no daemon gives out our addresses again; see keeperd/ranges.py.
+        self._range_locks: list[int] = []
         self._holds: set[int] = set()
         self._ids = itertools.count(1)
-        self._lock = threading.RLock()
         self._open()
 
     def ask(
         self, op: str, *, sent: Sequence[int] = (), received: list[int] | None = None, **fields: object
     ) -> Message:
+        """Send a request with the descriptors in `sent`, and return the reply.
+
+        The reply's descriptors are appended to `received`, or closed if that is None. A refusal is raised as
+        the matching rawcuda error, and the loss of the daemon as KeeperError.
+        """
         request = {"op": op, "id": next(self._ids), **fields}
-        with self._lock, descriptors() as unwanted:
-            while not self.fate:
+        with self.lock, descriptors() as unwanted:
+            while not self.closed_reason:
                 if self._channel is None:
                     self._open()
                 reply = self._exchange(request, sent, unwanted if received is None else received)
                 if "id" in reply:
-                    return _accepted(reply)
-                # A daemon that left for want of work had nothing of ours, and another will do as well.
-                self._hang_up("" if reply["error"] == "idle" else reply["message"])
-            raise KeeperError(f"the keeper's daemon (process {self.process}) {self.fate}. {_AFTERMATH}")
+                    return _checked(reply)
+                # A daemon that exited because it was idle had no entries, so a new one can take the request.
+                self._disconnect("" if reply["error"] == "idle" else reply["message"])
+            raise KeeperError(
+                f"the keeper's daemon (process {self.process}) {self.closed_reason}. Its entries are gone, "
+                "but the buffers that this process already has stay valid. A new Keeper starts another daemon"
+            )
 
-    def describe(self, name: str) -> Message:
+    def describe(self, name: str) -> Entry:
         """Return one entry without keeping a hold on it. Raise SymbolError if there is none."""
         with self.new_hold() as hold:
             entry = self.ask("get", id=hold, name=name)
         self.release(hold)
-        return entry
+        return cast(Entry, entry)
 
     @contextlib.contextmanager
     def new_hold(self) -> Iterator[int]:
-        """An id for a `get` or a `reserve`. It is released if the block fails."""
+        """Give the block an id for a `get` or `reserve` request, and release the hold if the block raises."""
         self._holds.add(hold := next(self._ids))
         try:
             yield hold
@@ -90,71 +109,78 @@ class Connection:
             raise
 
     def release(self, hold: int) -> None:
-        with self._lock:
+        """Tell the daemon that a hold has ended. This waits for no reply and raises nothing."""
+        with self.lock:
             self._holds.discard(hold)
             if self._channel:
-                with contextlib.suppress(OSError):  # the next request finds out why
+                with contextlib.suppress(OSError):  # The next request reports what is wrong.
                     wire.send(self._channel, {"op": "release", "hold": hold})
             elif not self._holds:
-                self._hang_up(self.fate)
+                self._disconnect(self.closed_reason)
 
     def is_usable(self) -> bool:
+        """Return whether requests can still be made, which takes one round trip to find out."""
         with contextlib.suppress(KeeperError):
-            if not self.fate:
+            if not self.closed_reason:
                 self.ask("hello", version=wire.VERSION, process=os.getpid())
-        return not self.fate
+        return not self.closed_reason
 
     def close(self) -> None:
+        """Disconnect for good, which releases every hold."""
         self._holds.clear()
-        self._hang_up("is no longer connected to this process")
+        self._disconnect("is no longer connected to this process")
 
     def _open(self) -> None:
-        deadline = time.monotonic() + PATIENCE_SECONDS
+        deadline = time.monotonic() + REPLY_TIMEOUT_SECONDS
         for attempt in itertools.count():
-            if self._greet():
+            if self._try_to_connect():
                 return
             if not self._may_start:
                 raise NotRunningError(f"no keeper is running at {self.path}")
             if time.monotonic() > deadline:
-                raise KeeperError(f"a daemon has locked {self.path}.lock, but does not listen on {self.path}")
+                raise KeeperError(
+                    f"a daemon has locked {self.path}.lock, but does not listen on {self.path}; "
+                    "end that process, or set RAWCUDA_KEEPER to another path"
+                )
             start_daemon(socket_path(self.path))  # The directory may have been deleted meanwhile.
-            time.sleep(min(attempt / 50, 0.5))  # another client's daemon won, and is not listening yet
+            # If another client's daemon got the lock first, it may not be listening yet.
+            time.sleep(min(attempt / 50, 0.5))
 
-    def _greet(self) -> bool:
-        """False if no daemon is there, or one is just leaving."""
+    def _try_to_connect(self) -> bool:
+        """Connect and send `hello`. Return False if there is no daemon, or if it is just exiting."""
         try:
             with os_errors(f"reach the keeper at {self.path}"):
                 self._channel = channel = wire.Channel()
-                _every_connection.add(self)
-                channel.settimeout(PATIENCE_SECONDS)
+                _open_connections.add(self)
+                channel.settimeout(REPLY_TIMEOUT_SECONDS)
                 try:
                     channel.connect(os.fspath(self.path))
                 except (FileNotFoundError, ConnectionRefusedError):
                     if not _connect_to_abstract_address(channel, self.path):
-                        self._hang_up("")
+                        self._disconnect("")
                         return False
             if (user := wire.peer_user(channel)) != os.geteuid():
                 raise KeeperError(f"{self.path} is served by user {user}, not by you (user {os.geteuid()})")
             hello = {"op": "hello", "id": next(self._ids), "version": wire.VERSION, "process": os.getpid()}
-            wire.close_all(self._claims)
-            reply = self._exchange(hello, (), self._claims)
+            wire.close_all(self._range_locks)
+            reply = self._exchange(hello, (), self._range_locks)
             if reply.get("error") in ("idle", "stopped", "died"):
-                self._hang_up("")
+                self._disconnect("")
                 return False
-            self.process = _accepted(reply)["process"]
-            check_arrival(self._claims, 1)
+            self.process = _checked(reply)["process"]
+            check_descriptors_arrived(self._range_locks, 1)
         except BaseException:
-            self._hang_up("")
+            self._disconnect("")
             raise
         return True
 
     def _exchange(self, request: Message, sent: Sequence[int], received: list[int]) -> Message:
-        """The reply, or else the daemon's last word, which has no id."""
+        """Send a request and return its reply. If the daemon has gone, return an error that has no id."""
         assert self._channel
         try:
-            with contextlib.suppress(ConnectionError):  # it may have left a reason to be read
+            with contextlib.suppress(ConnectionError):  # A daemon that has exited may have sent its reason.
                 wire.send(self._channel, request, sent)
-            # Replies to requests that were given up on, as by Ctrl-C, come first.
+            # Replies to earlier requests that Ctrl-C or a timeout abandoned come first, and are skipped.
             while (reply := wire.receive(self._channel, received)).get("id", request["id"]) != request["id"]:
                 wire.close_all(received)
             if "id" in reply or "error" in reply:
@@ -163,38 +189,40 @@ class Connection:
             return {"error": "died", "message": "was killed or has crashed"}
         except TimeoutError:
             raise KeeperError(
-                f"the keeper's daemon at {self.path} has not answered in {PATIENCE_SECONDS:g} s; is it "
+                f"the keeper's daemon at {self.path} has not answered in {REPLY_TIMEOUT_SECONDS:g} s; is it "
                 "suspended?"
             ) from None
         except OSError as error:
-            raise KeeperError(f"cannot talk to the keeper: {error.strerror}") from None
+            raise KeeperError(f"cannot talk to the keeper's daemon: {error.strerror}") from None
         except wire.RefusalError:
-            pass
-        raise KeeperError(f"what listens on {self.path} does not speak the keeper's protocol")
+            pass  # The reply was not a JSON object.
+        raise KeeperError(f"the program that listens on {self.path} does not speak the keeper's protocol")
 
-    def _hang_up(self, fate: str) -> None:
-        self.fate = fate
+    def _disconnect(self, reason: str) -> None:
+        """Close the socket. If the reason is empty, the next request connects again."""
+        self.closed_reason = reason
         if self._channel:
             self._channel.close()
             self._channel = None
-        if not (fate and self._holds):
-            wire.close_all(self._claims)
-            _every_connection.discard(self)
+        # Memory that is still mapped needs its range locks, or the next daemon could reuse its addresses.
+        if not (reason and self._holds):
+            wire.close_all(self._range_locks)
+            _open_connections.discard(self)
 
 
 def connect(path: str | os.PathLike[str] | None = None) -> Connection:
-    """This process's connection to the daemon at a path, made anew if that daemon has gone."""
+    """Return this process's shared connection to a socket. Start a daemon if there is none."""
     location = socket_path(path)
     with _lock:
-        if location not in _connections or not _connections[location].is_usable():
-            _connections[location] = Connection(location, may_start=True)
-        return _connections[location]
+        if location not in _shared_connections or not _shared_connections[location].is_usable():
+            _shared_connections[location] = Connection(location, may_start=True)
+        return _shared_connections[location]
 
 
-def listing(connection: Connection) -> Message:
-    """Every entry that takes memory, by name, and the quota."""
-    entries: list[Message] = []
-    with connection._lock:  # The daemon follows one listing at a time for each connection.
+def listing(connection: Connection) -> Listing:
+    """Fetch all pages of the daemon's list, and return its entries sorted by name."""
+    entries: list[Entry] = []
+    with connection.lock:  # The daemon follows one listing at a time for each connection.
         while True:
             page = connection.ask("list", after=entries[-1]["generation"] if entries else 0)
             entries += page["entries"]
@@ -205,20 +233,22 @@ def listing(connection: Connection) -> Message:
 
 @contextlib.contextmanager
 def descriptors() -> Iterator[list[int]]:
-    """A list of descriptors that are closed after the block, and in a child forked during it."""
+    """Give the block a list for file descriptors. They are closed after it, and in a child that it forks."""
     numbers: list[int] = []
-    _in_transit[id(numbers)] = numbers
+    _descriptor_lists[id(numbers)] = numbers
     try:
         yield numbers
     finally:
         wire.close_all(numbers)
-        _in_transit.pop(id(numbers), None)
+        _descriptor_lists.pop(id(numbers), None)
 
 
-def check_arrival(received: list[int], count: int) -> None:
+def check_descriptors_arrived(received: list[int], count: int) -> None:
+    """Raise KeeperError if descriptors are missing. Linux drops those beyond the process's limit."""
     if len(received) != count:
         raise KeeperError(
-            "this process has no file descriptor to spare; close some files, or raise `ulimit -n`"
+            "cannot receive a file descriptor from the keeper, because this process has too many open files; "
+            "close some, or raise `ulimit -n`"
         )
 
 
@@ -231,21 +261,23 @@ def _connect_to_abstract_address(channel: socket.socket, path: Path) -> bool:
     return wire.peer_user(channel) == os.geteuid()
 
 
-def _accepted(reply: Message) -> Message:
+def _checked(reply: Message) -> Message:
+    """Return the reply, or raise the error that it reports."""
     if "error" in reply:
-        raise _ERRORS.get(reply["error"], KeeperError)(reply["message"])
+        raise _ERROR_CLASSES.get(reply["error"], KeeperError)(reply["message"])
     return reply
 
 
 def _close_inherited() -> None:
-    """Or the child would keep the parent's holds alive, and could take its replies."""
+    """Close a forked child's descriptors, or it would keep its parent's holds and take its replies."""
+    # Another thread of the parent may have held any of the locks at the moment of the fork.
     global _lock
     _lock = threading.RLock()
-    for connection in list(_every_connection):
-        connection._lock = threading.RLock()
+    for connection in list(_open_connections):
+        connection.lock = threading.RLock()
         connection.close()
-    _connections.clear()
-    for numbers in _in_transit.values():
+    _shared_connections.clear()
+    for numbers in _descriptor_lists.values():
         wire.close_all(numbers)
 
 

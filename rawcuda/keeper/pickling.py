@@ -1,6 +1,6 @@
-"""A kept buffer or tree as a reference that another process on this machine can follow.
+"""Pickles a kept buffer or tree as a small reference, which any process on this machine can follow.
 
-Pickles name `restore`, so its place and its arguments are a stored format.
+Stored pickles name `restore`, so it must stay in this module and keep its arguments.
 """
 
 from __future__ import annotations
@@ -15,7 +15,9 @@ from rawcuda.core.transfer import Region
 from rawcuda.core.values import dtype_from_text, dtype_to_text
 from rawcuda.errors import ArgumentError
 from rawcuda.keeper.attachment import Attachment
-from rawcuda.keeper.client import Keeper, device_for
+from rawcuda.keeper.client import attach
+from rawcuda.keeper.connection import connect
+from rawcuda.keeper.entry import find_device
 from rawcuda.raw.loader import name_of
 from rawcuda.trees.atlas import Node
 from rawcuda.trees.tree import Tree
@@ -24,7 +26,11 @@ FORMAT = 1
 
 
 def reduce(attachment: Attachment, buffer: Buffer) -> tuple[Any, ...]:
-    reference = {key: attachment.entry[key] for key in ("name", "generation", "device")} | {
+    """Return `restore` and the arguments with which it gives this buffer, tree or view again."""
+    reference: dict[str, Any] = {
+        "name": attachment.entry["name"],
+        "generation": attachment.entry["generation"],
+        "device": attachment.entry["device"],
         "socket": os.fspath(attachment.connection.path),
         "driver": name_of(buffer._resource.state.cu),
         "read_only": buffer.read_only,
@@ -44,14 +50,14 @@ def reduce(attachment: Attachment, buffer: Buffer) -> tuple[Any, ...]:
 
 
 def restore(version: int, reference: dict[str, Any]) -> Buffer:
+    """Attach the entry that a pickle refers to. Raise SymbolError if it was dropped or replaced since."""
     if version != FORMAT:
         raise ArgumentError(
-            f"this kept object was pickled in format {version}, and this rawcuda reads {FORMAT}"
+            f"this kept object was pickled in format {version}, and this rawcuda reads {FORMAT}; upgrade it"
         )
-    ctx = shared_context(device_for(reference, reference["driver"]))
-    whole = Keeper(ctx, path=reference["socket"])._get(
-        reference["name"], reference["generation"], reference["read_only"]
-    )
+    name, generation, read_only = reference["name"], reference["generation"], reference["read_only"]
+    ctx = shared_context(find_device(name, reference["device"], reference["driver"]))
+    whole = attach(ctx, connect(reference["socket"]), name, generation=generation, read_only=read_only)
     if "node" in reference and isinstance(whole, Tree):
         (group, *place), path = reference["node"]
         return Tree(whole._resource, whole._atlas, Node(whole._atlas.groups[group], *place), path)

@@ -16,7 +16,7 @@ import rawcuda
 from rawcuda.core.layout import Layout, Order
 from rawcuda.core.values import Array, array_of, blame, dtype_from_text, dtype_to_text
 from rawcuda.errors import ArgumentError, ClosedError, counted
-from rawcuda.keeper.client import checked_name
+from rawcuda.keeper.entry import checked_name
 from rawcuda.nvrtc import image_at
 from rawcuda.server.framing import Message
 from rawcuda.server.timeouts import Deadline, LaunchThread

@@ -201,7 +201,7 @@ def in_a_thread(path):
     try:
         yield daemon
     finally:
-        daemon._farewell = wire.RefusalError("stopped", "was stopped")
+        daemon._exit_reason = wire.RefusalError("stopped", "was stopped")
         thread.join()
 
 
@@ -224,13 +224,13 @@ def test_each_side_checks_the_other(keeper_path, monkeypatch, stranger, message)
 
 
 def test_the_number_of_clients_is_limited(keeper_path, monkeypatch):
-    monkeypatch.setattr(server, "MOST_CLIENTS", 1)
+    monkeypatch.setattr(server, "MAX_CLIENTS", 1)
     with in_a_thread(keeper_path), client(keeper_path), refused(rawcuda.KeeperError, "clients, its limit"):
         Connection(keeper_path, may_start=False)
 
 
 def test_the_number_of_entries_is_limited_but_one_can_be_replaced(cpu, keeper_path, monkeypatch):
-    monkeypatch.setattr(store, "MOST_ENTRIES", 2)
+    monkeypatch.setattr(store, "MAX_ENTRIES", 2)
     with in_a_thread(keeper_path):
         keeper = rawcuda.Keeper(cpu)
         keeper.put("x", ONE)
@@ -386,13 +386,13 @@ def test_ranges_never_overlap_and_come_back(keeper_path, sizes):
     for size in sizes:
         if size is not None:
             with suppress(wire.RefusalError):
-                span = ranges.take(size)
+                span = ranges.allocate(size)
                 assert len(span) > size
                 assert all(span.stop <= other.start or other.stop <= span.start for other in live)
                 live.append(span)
         elif live:
-            ranges.give_back(live.pop(0))
+            ranges.free(live.pop(0))
     for span in live:
-        ranges.give_back(span)
-    assert ranges.take(len(region) - 1) == region
+        ranges.free(span)
+    assert ranges.allocate(len(region) - 1) == region
     ranges.close()

@@ -98,16 +98,16 @@ def test_a_new_daemon_leaves_held_addresses_alone(keeper, keeper_path, end):
     address = kept.address
     ranges = Ranges(keeper_path.with_suffix(".lock"), range(address, address + SLOT))
     with pytest.raises(RefusalError, match="no free range"):
-        ranges.take(1)
+        ranges.allocate(1)
     kept.close()
-    assert ranges.take(1).start == address
+    assert ranges.allocate(1).start == address
 
 
 @only_cpu
 def test_a_suspended_daemon_is_reported_and_its_late_reply_ignored(keeper, monkeypatch):
     keeper.put("x", ONE)
     daemon = daemon_of(keeper)
-    monkeypatch.setattr(connection, "PATIENCE_SECONDS", 0.2)
+    monkeypatch.setattr(connection, "REPLY_TIMEOUT_SECONDS", 0.2)
     keeper._connection._channel.settimeout(0.2)
     before = descriptor_count()
     os.kill(daemon, signal.SIGSTOP)

@@ -1,4 +1,5 @@
-"""The keeper's daemon. It holds descriptors and never loads CUDA, so no kernel's fault can hurt it.
+"""The keeper's daemon. It only holds file descriptors and never loads CUDA, so no kernel's fault can end it.
 
-It runs as the top-level package `keeperd`, on the standard library alone. Hence the relative imports.
+It runs as the top-level package `keeperd` and uses only the standard library, which is why its imports are
+relative. docs/keeper-protocol.md describes what it answers.
 """

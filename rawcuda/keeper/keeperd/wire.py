@@ -1,4 +1,4 @@
-"""What the daemon and its clients agree on. docs/keeper-protocol.md describes it."""
+"""The limits and the encoding of messages, for the daemon and its clients. See docs/keeper-protocol.md."""
 
 from __future__ import annotations
 
@@ -11,16 +11,16 @@ from collections.abc import Sequence
 from typing import Any, TypeAlias
 
 VERSION = 1
-MOST_MESSAGE_BYTES = 1 << 16
-MOST_DESCRIPTORS = 2
-LONGEST_NAME = 255
-LONGEST_DTYPE = 1 << 14
+MAX_MESSAGE_BYTES = 1 << 16
+MAX_DESCRIPTORS = 2
+MAX_NAME_LENGTH = 255
+MAX_DTYPE_LENGTH = 1 << 14
 
 Message: TypeAlias = dict[str, Any]
 
 
 class RefusalError(Exception):
-    """A reply that says no. Its `code` is for programs, and its text for people."""
+    """A request that the daemon refuses. Clients act on its `code`, and show its text to the user."""
 
     def __init__(self, code: str, text: str) -> None:
         super().__init__(text)
@@ -31,13 +31,13 @@ class RefusalError(Exception):
 
 
 class Channel(socket.socket):
-    """Packets keep their bounds, so there is no framing, and no half of a message to wait for."""
+    """A Unix packet socket. Each packet is one whole message, so a reader never waits for the rest of one."""
 
     def __init__(self) -> None:
         super().__init__(socket.AF_UNIX, socket.SOCK_SEQPACKET)
 
     def __del__(self) -> None:
-        self.close()  # one is meant to last until exit, which is no cause for a ResourceWarning
+        self.close()  # A connection is meant to stay open until exit, so Python should not warn about it.
 
 
 def encode(message: Message) -> bytes:
@@ -45,23 +45,26 @@ def encode(message: Message) -> bytes:
 
 
 def send(channel: socket.socket, message: Message, descriptors: Sequence[int] = ()) -> None:
+    """Send one message with copies of the descriptors, which the caller must still close."""
     rights = [(socket.SOL_SOCKET, socket.SCM_RIGHTS, array("i", descriptors))] if descriptors else []
     channel.sendmsg([encode(message)], rights, socket.MSG_NOSIGNAL)
 
 
 def receive(channel: socket.socket, descriptors: list[int]) -> Message:
-    """The next message. Its descriptors are added to the list even if this raises, for the caller to close.
+    """Return the next message, and append its descriptors to the list, which the caller must close.
 
-    One that this process has no room for is lost, so callers count them.
+    They are appended even if this raises. Linux drops those beyond the process's limit, so the caller must
+    also count them. Raise ConnectionResetError at the end of the connection, and RefusalError for a packet
+    that is not a valid message.
     """
-    room = socket.CMSG_LEN(4 * MOST_DESCRIPTORS)
-    data, rights, flags, _ = channel.recvmsg(MOST_MESSAGE_BYTES, room, socket.MSG_CMSG_CLOEXEC)
+    room = socket.CMSG_LEN(4 * MAX_DESCRIPTORS)
+    data, rights, flags, _ = channel.recvmsg(MAX_MESSAGE_BYTES, room, socket.MSG_CMSG_CLOEXEC)
     for *_, numbers in rights:
         descriptors += array("i", numbers)
     if not data:
         raise ConnectionResetError("the other end has closed")
     if flags & socket.MSG_TRUNC:
-        raise RefusalError("malformed", f"a message has at most {MOST_MESSAGE_BYTES:,} bytes")
+        raise RefusalError("malformed", f"a message may have at most {MAX_MESSAGE_BYTES:,} bytes")
     return decode(data)
 
 
@@ -71,16 +74,18 @@ def decode(data: bytes) -> Message:
     except (ValueError, RecursionError):
         message = None
     if not isinstance(message, dict):
-        raise RefusalError("malformed", "a message is one JSON object, in UTF-8")
+        raise RefusalError("malformed", "a message must be one JSON object, in UTF-8")
     return message
 
 
 def close_all(descriptors: list[int]) -> None:
+    """Close the descriptors and empty the list, so that a second call does nothing."""
     while descriptors:
         os.close(descriptors.pop())
 
 
 def peer_user(channel: socket.socket) -> int:
+    """Return the user id of the process at the other end."""
     _process, user, _group = struct.unpack(
         "iII", channel.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
     )

@@ -1,0 +1,90 @@
+"""Prepares a value for `Keeper.put`.
+
+The value is checked and measured first, since the daemon needs its size to choose an address. It is written
+afterwards, since the pointers in a tree depend on that address.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+
+from rawcuda.core import transfer
+from rawcuda.core.buffer import Buffer, ours
+from rawcuda.core.layout import Layout, Order
+from rawcuda.core.lifetime import Resource
+from rawcuda.core.transfer import Region
+from rawcuda.core.values import blame, typed_array
+from rawcuda.errors import ArgumentError
+from rawcuda.trees import paths
+from rawcuda.trees.atlas import Atlas
+from rawcuda.trees.declare import Struct
+from rawcuda.trees.encode import Encoding
+from rawcuda.trees.survey import Survey
+from rawcuda.trees.tree import Tree
+
+
+class Payload(NamedTuple):
+    """A value that is ready to be kept: the memory that it needs, and a function that fills that memory."""
+
+    layout: Layout  # For a tree, this describes its whole block as bytes.
+    tree_layout: Atlas | None
+    write: Callable[[Buffer], None]
+
+
+def prepare(value: object, context: Resource, order: Order | None) -> Payload:
+    """Check and measure an array, a buffer, a tree or a host structure. Raise ArgumentError for the rest."""
+    with blame("put"):
+        value = ours(context, value)
+    if isinstance(value, Buffer):
+        with blame("put"):
+            value._check_context(context.state)
+        if isinstance(value, Tree):
+            return _from_device_tree(value)
+        layout = Layout.packed(value.shape, value.dtype, order or value._layout.order)
+        return Payload(layout, None, lambda target: target.copy_from(value))
+    if isinstance(value, list | tuple | Struct):
+        return _from_host_structure(value, context)
+    with blame("put"):
+        array = typed_array(value)
+    layout = Layout.packed(array.shape, array.dtype, order or "C")
+    return Payload(layout, None, lambda target: target.write(array))
+
+
+def _from_host_structure(root: object, context: Resource) -> Payload:
+    scan = Survey(root, context)
+    if scan.buffers:
+        raise _outside_pointer_error(root)
+    encoding = Encoding(scan)
+    layout = Layout.packed(encoding.atlas.nbytes, np.uint8)
+    return Payload(layout, encoding.atlas, lambda target: target.write(encoding.relocated(target.address)))
+
+
+def _from_device_tree(tree: Tree) -> Payload:
+    """Copy the tree's bytes and relocate its pointers, so that what kernels did to them is kept exactly."""
+    memory, tree_layout = tree._resource, tree._contents.atlas
+    with tree._use():
+        block = transfer.read(memory.state, Region(memory.address, memory.layout))
+    words, slots = block[: len(block) // 8 * 8].view(np.uint64), tree_layout.pointer_slots() // 8
+    slots = slots[words[slots] != 0]
+    # The subtraction is unsigned, so a pointer below the block also gives an offset that is too large.
+    offsets = words[slots] - np.uint64(memory.address)
+    if (offsets > len(block)).any():
+        raise _outside_pointer_error(tree._contents.whole(memory).download())
+
+    def write(target: Buffer) -> None:
+        words[slots] = offsets + np.uint64(target.address)
+        target.write(block)
+
+    return Payload(memory.layout, tree_layout._replace(root=tree._node, leads_to=tree._leads_to()), write)
+
+
+def _outside_pointer_error(root: object) -> ArgumentError:
+    if found := paths.find(root, lambda value: isinstance(value, Buffer)):
+        target, path = found
+        cause = f"{path} points to {target!r}"
+    else:
+        cause = "a node that is no longer reachable from the root does"
+    return ArgumentError(f"a kept tree cannot point outside itself, but {cause}; put that data in the tree")
