@@ -1,4 +1,4 @@
-"""PTX text to a description of its kernels and globals. Needs no driver."""
+"""Parses PTX text into a description of its kernels and globals. It needs no driver."""
 
 from rawcuda.ptx.description import Description, Function
 from rawcuda.ptx.parser import parse

@@ -1,14 +1,16 @@
-"""Reads a function's body into a syntax tree."""
+"""Parses the body of a function into a syntax tree."""
 
 from __future__ import annotations
 
 import re
 
-from rawcuda.ptx.operands import MAX_NESTING, read_operands
-from rawcuda.ptx.source import Source
-from rawcuda.ptx.syntax import Block, Directive, Instruction, Label, Location, Name
+from rawcuda.ptx.locations import LOC_DIRECTIVE, LocationTracker
+from rawcuda.ptx.operands import read_operands
+from rawcuda.ptx.source import UP_TO_A_SEMICOLON, Source
+from rawcuda.ptx.syntax import MAX_NESTING, Block, Directive, Instruction, Label, Location, Name
 from rawcuda.ptx.variables import IDENTIFIER, Variable, read_variables
 
+# The last alternative matches the empty string, and leaves declarations to `read_variables`.
 _STATEMENT = re.compile(
     rf"""\s*+(?:
         (?P<open>\{{) | (?P<close>\}})
@@ -16,8 +18,9 @@ _STATEMENT = re.compile(
       | (?P<instruction>
             (?:@\s*+(?P<negated>!?)\s*+(?P<guard>{IDENTIFIER})\s*+)?
             (?P<opcode>[a-z]\w*+)(?P<modifiers>(?>(?:\s*+\.[a-zA-Z1-3][\w:]*+)*))(?P<operands>[^;]*+);)
-      | (?P<location>\.loc\s++(?P<file>\d{{1,9}})\s++(?P<line>\d{{1,9}})\s++\d++(?:[ \t]*+,[^\n]*+)?)
-      | (?P<directive>\.(?P<name>pragma|callprototype|calltargets|branchtargets)\b(?P<arguments>[^;]*+);)
+      | (?P<location>{LOC_DIRECTIVE})
+      | (?P<directive>\.(?P<name>pragma|callprototype|calltargets|branchtargets)\b
+            (?P<arguments>{UP_TO_A_SEMICOLON});)
       | (?P<ignored>(?:\.file\b|\#)[^\n]*+|;)
       | (?P<variable>)
     )""",
@@ -26,19 +29,23 @@ _STATEMENT = re.compile(
 
 
 def read_body(source: Source, start: int, end: int) -> Block:
-    """Read from the opening brace at `start` to its closing one."""
+    """Parse the text from the opening brace at `start` to the brace that closes it.
+
+    Raises ImageError for a syntax error.
+    """
     scopes: list[list[Instruction | Label | Directive | Variable | Block]] = [[]]
-    location = None
+    tracker = LocationTracker()
+    locations: tuple[Location, ...] = ()
     position = start + 1
     while found := _STATEMENT.match(source.code, position, end):
         position = found.end()
         match found.lastgroup:
             case "instruction":
-                scopes[-1].append(_instruction(source, found, location))
+                scopes[-1].append(_read_instruction(source, found, locations))
             case "label":
                 scopes[-1].append(Label(found["label"]))
             case "location":
-                location = Location(int(found["file"]), int(found["line"]))
+                locations = tracker.resolve(found)
             case "directive":
                 scopes[-1].append(Directive(found["name"], " ".join(found["arguments"].split())))
             case "variable":
@@ -58,13 +65,14 @@ def read_body(source: Source, start: int, end: int) -> Block:
     raise source.error(start, "this brace is never closed")
 
 
-def _instruction(source: Source, found: re.Match[str], location: Location | None) -> Instruction:
+def _read_instruction(source: Source, found: re.Match[str], locations: tuple[Location, ...]) -> Instruction:
     return Instruction(
         found["opcode"],
         tuple(found["modifiers"].replace(".", " ").split()),
         read_operands(source, *found.span("operands"), is_call=found["opcode"] == "call"),
         Name(found["guard"], negated=bool(found["negated"])) if found["guard"] else None,
         source.line_at(found.start("instruction")),
-        location,
+        locations[0] if locations else None,
         found.span("instruction"),
+        locations[1:],
     )

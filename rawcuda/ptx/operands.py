@@ -1,64 +1,44 @@
-"""Reads operands, initialisers and the constant expressions in both."""
+"""Parses the operands of instructions and the values of initialisers."""
 
 from __future__ import annotations
 
-import operator
 import re
 from collections.abc import Callable
 from typing import Any
 
-from rawcuda.ptx.source import Source, integer
-from rawcuda.ptx.syntax import ExactFloat, Group, Memory, Name, Operand
-
-MAX_NESTING = 100
+from rawcuda.ptx import constants
+from rawcuda.ptx.constants import CASTS, PRECEDENCE, UNARY_OPERATORS, Unsigned, as_signed, require_integer
+from rawcuda.ptx.source import Source
+from rawcuda.ptx.syntax import MAX_NESTING, Element, Group, Memory, Name, Operand
 
 _TOKEN = re.compile(
     r"""0[fF][0-9a-fA-F]{8} | 0[dD][0-9a-fA-F]{16} | 0[xX][0-9a-fA-F]+U? | 0[bB][01]+U?
-      | (?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?U? | [%$\w][$\w.]* | << | >> | [<>=!]= | && | \|\| | \S""",
+      | (?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?U? | [%$\w.][$\w.]* | << | >> | [<>=!]= | && | \|\| | \S""",
     re.VERBOSE,
 )
-
-
-def _divide(left: Any, right: Any) -> Any:
-    if isinstance(left, float) or isinstance(right, float):
-        return left / right
-    return abs(left) // abs(right) * (-1 if (left < 0) != (right < 0) else 1)
-
-
-_LOOSEST_FIRST: list[dict[str, Callable[[Any, Any], Any]]] = [
-    {"||": lambda left, right: bool(left or right)},
-    {"&&": lambda left, right: bool(left and right)},
-    {"|": operator.or_},
-    {"^": operator.xor},
-    {"&": operator.and_},
-    {"==": operator.eq, "!=": operator.ne},
-    {"<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator.ge},
-    {"<<": lambda left, right: left << (right & 63), ">>": lambda left, right: left >> (right & 63)},
-    {"+": operator.add, "-": operator.sub},
-    {"*": operator.mul, "/": _divide, "%": lambda left, right: left % 2**64 % (right % 2**64)},
-]
-_BINARY = {sign: (rank, apply) for rank, signs in enumerate(_LOOSEST_FIRST) for sign, apply in signs.items()}
-_UNARY: dict[str, Callable[[Any], Any]] = {
-    "+": operator.pos,
-    "-": operator.neg,
-    "~": operator.invert,
-    "!": lambda value: value._replace(negated=True) if isinstance(value, Name) else int(not value),
-}
+_NUMBER_START = re.compile(r"\.?\d")
+_NAME_START = re.compile(r"[%$\w]")
+_END = ""
 
 
 def read_operands(source: Source, start: int, end: int, *, is_call: bool = False) -> tuple[Operand, ...]:
-    """The comma-separated operands between two positions."""
-    reader = _Reader(_TOKEN.findall(source.code, start, end), is_call)
+    """Parse the comma-separated operands between two positions, and evaluate their constant expressions.
+
+    Raises ImageError if they are not valid PTX.
+    """
+    parser = _OperandParser(_TOKEN.findall(source.code, start, end), is_call)
     try:
-        return reader.operands_until("")
-    except (ValueError, TypeError, ArithmeticError) as error:
+        return parser.operands_until(_END)
+    except (ValueError, ArithmeticError) as error:
         raise source.error(start, f"cannot read the operands: {error}") from None
 
 
-class _Reader:
+class _OperandParser:
+    """A recursive-descent parser over a list of tokens. It raises ValueError for a syntax error."""
+
     def __init__(self, tokens: list[str], is_call: bool) -> None:
-        self._tokens = ["", *reversed(tokens)]
-        self._brackets = {"{": "}", "(": ")"} if is_call else {"{": "}"}
+        self._tokens = [_END, *reversed(tokens)]  # The next token is the last, so that pop() takes it.
+        self._is_call = is_call
         self._depth = 0
 
     def operands_until(self, closer: str) -> tuple[Operand, ...]:
@@ -71,96 +51,102 @@ class _Reader:
         return tuple(items)
 
     def _operand(self) -> Operand:
-        value: Operand
-        if (opener := self._tokens[-1]) in self._brackets:
-            value = Group(self._tokens.pop(), self.operands_until(self._brackets[opener]))
+        if self._accept("{"):
+            value: Operand = Group("{", self.operands_until("}"))
+        elif self._is_call and self._depth == 1 and self._accept("("):
+            # Only a call's outermost parentheses make a list. Those inside it belong to expressions.
+            return Group("(", self.operands_until(")"))
         elif self._accept("["):
             address, *further = self.operands_until("]")
-            base, offset = address[:2] if isinstance(address, Name) else (None, operator.index(address))  # type: ignore[arg-type]
-            return Memory(base, offset, tuple(further))
+            return Memory(*_split_address(address), tuple(further))
         else:
             value = self._expression()
-        return Group("|", (value, self._term())) if self._accept("|") else value
+        if self._accept("|"):
+            return Group("|", (value, self._term()))
+        return int(value) if isinstance(value, Unsigned) else value
 
     def _expression(self) -> Any:
         value = self._binary(0)
-        if self._accept("?"):
-            chosen = self._nested(self._expression)
-            self._expect(":")
-            other = self._nested(self._expression)
-            return chosen if value else other
-        return value
+        if not self._accept("?"):
+            return value
+        if_true = require_integer(self._until(":"))
+        if_false = require_integer(self._nested(self._expression))
+        # The ISA converts both to a common type, but ptxas keeps the type of the one that it chooses.
+        return if_true if require_integer(value) else if_false
 
-    def _binary(self, loosest: int) -> Any:
+    def _binary(self, min_precedence: int) -> Any:
         left = self._term()
-        while (sign := self._tokens[-1]) in _BINARY and _BINARY[sign][0] >= loosest:
-            rank, apply = _BINARY[sign]
-            if isinstance(left, Name) and sign not in ("+", "-"):
-                break
+        if isinstance(left, Name):
+            # The whole expression after the name is its offset, so `a+1<<2` means `a+(1<<2)`.
+            if self._tokens[-1] in ("+", "-"):
+                return left._replace(offset=as_signed(require_integer(self._nested(self._expression))))
+            return left
+        while PRECEDENCE.get(symbol := self._tokens[-1], -1) >= min_precedence:
             self._tokens.pop()
-            right = self._nested(self._binary, rank + 1)
-            if isinstance(right, Name):
-                raise ValueError(f"{right.name} is not a constant")
-            if isinstance(left, Name):
-                left = left._replace(offset=apply(left.offset, operator.index(right)))
-            else:
-                left = _wrapped(apply(left, right))
+            left = constants.apply_binary(symbol, left, self._nested(self._binary, PRECEDENCE[symbol] + 1))
         return left
 
     def _term(self) -> Any:
-        token = self._tokens[-1]
-        if not (token in _UNARY or token == "(" or re.match(r"[%$\w]|\.\d", token)):
-            raise ValueError(f"unexpected {token!r}" if token else "they end too soon")
-        self._tokens.pop()
-        if token in _UNARY:
-            return _UNARY[token](self._nested(self._term))
+        token = self._tokens.pop()
+        if token in UNARY_OPERATORS:
+            value = self._nested(self._term)
+            if token == "!" and isinstance(value, Name):
+                return value._replace(negated=True)
+            return constants.apply_unary(token, value)
+        if token == "(" and self._tokens[-1] in CASTS:
+            cast = CASTS[self._tokens.pop()]
+            self._expect(")")
+            return cast(require_integer(self._nested(self._term)))
         if token == "(":
             return self._until(")")
-        if token[0].isdigit() or token[0] == ".":
-            number = _number(token)
-            return masked(self._until(")"), operator.index(number)) if self._accept("(") else number  # type: ignore[arg-type]
+        if _NUMBER_START.match(token):
+            number = constants.parse_literal(token)
+            return self._masked(require_integer(number)) if self._accept("(") else number
+        if not _NAME_START.match(token):
+            raise ValueError(f"unexpected {token!r}" if token else "an operand is missing at the end")
         if token == "generic" and self._accept("("):
             if not isinstance(target := self._until(")"), Name):
-                raise ValueError("generic() takes a name")
+                raise ValueError(f"generic() takes the name of a variable, got {target}")
             return target._replace(generic=True)
         if token == "WARP_SZ":
             return 32
-        return Name(token, element=operator.index(self._until("]"))) if self._accept("[") else Name(token)
+        return Element(token, *_split_address(self._until("]"))) if self._accept("[") else Name(token)
+
+    def _masked(self, mask: int) -> Name | int:
+        value = self._until(")")
+        if isinstance(value, Name):
+            return value._replace(mask=mask)  # The loader applies it, once the name has an address.
+        return constants.apply_mask(require_integer(value), mask)
 
     def _until(self, closer: str) -> Any:
+        """Parse one expression and the token that closes it."""
         value = self._nested(self._expression)
         self._expect(closer)
         return value
 
-    def _nested(self, read: Callable[..., Any], *arguments: int) -> Any:
+    def _nested(self, parse: Callable[..., Any], *arguments: int) -> Any:
         self._depth += 1
         if self._depth > MAX_NESTING:
             raise ValueError(f"they nest more than {MAX_NESTING} deep")
-        value = read(*arguments)
+        value = parse(*arguments)
         self._depth -= 1
         return value
 
     def _accept(self, token: str) -> bool:
-        return self._tokens[-1] == token and bool(self._tokens.pop())
+        """Consume the next token if it is `token`, and return whether it was."""
+        if self._tokens[-1] != token:
+            return False
+        self._tokens.pop()
+        return True
 
     def _expect(self, token: str) -> None:
-        if not self._accept(token) and (token or self._tokens):
+        if not self._accept(token):
             found = self._tokens[-1]
             raise ValueError(f"unexpected {found!r}" if found else f"{token!r} is missing")
 
 
-def _number(token: str) -> int | float:
-    prefix, digits = token[:2].lower(), token.removesuffix("U")
-    if prefix in ("0f", "0d"):
-        return ExactFloat.from_digits(token[2:])
-    return integer(token) if prefix in ("0x", "0b") or digits.isdigit() else float(token)
-
-
-def _wrapped(value: int | float) -> int | float:
-    """Integer expressions have 64 bits."""
-    return value if isinstance(value, float) else (value + 2**63) % 2**64 - 2**63
-
-
-def masked(value: Name | int, mask: int) -> Name | int:
-    """The bits that a mask picks, shifted down. For a name, that waits until it has an address."""
-    return value._replace(mask=mask) if isinstance(value, Name) else (value & mask) // (mask & -mask)
+def _split_address(value: Operand) -> tuple[str | None, int]:
+    """Split what stands between square brackets into a name, if it has one, and a signed constant."""
+    if isinstance(value, Name):
+        return value.name, value.offset
+    return None, as_signed(require_integer(value))

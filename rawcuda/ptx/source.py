@@ -1,31 +1,36 @@
-"""PTX text as people really have it, made fit to read and to load. Line numbers never change."""
+"""Normalises the text of a PTX module, so that the parser and the driver can both read it.
+
+It deals with line endings, byte order marks, comments and cuobjdump's banners. Every line keeps its number.
+"""
 
 from __future__ import annotations
 
 import bisect
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from functools import cached_property
-from typing import TYPE_CHECKING
 
 from rawcuda.errors import ImageError
-
-if TYPE_CHECKING:
-    from rawcuda.ptx.syntax import Instruction
+from rawcuda.ptx.fatbin import FATBIN_MAGIC
 
 INTEGER = r"(?:0[xX][0-9a-fA-F]{1,16}+|0[bB][01]{1,64}+|0[0-7]{0,22}+|[1-9][0-9]{0,19}+)U?"
+UP_TO_A_SEMICOLON = r'(?>(?:[^;"]++|"[^"\n]*+")*)'
 MOST_IMAGE_BYTES = 1 << 30
 ELF_MAGIC = b"\x7fELF"
-BINARY_MAGIC = ELF_MAGIC, b"\x50\xed\x55\xba"  # a cubin's, and a fatbin's
+BINARY_MAGIC = ELF_MAGIC, FATBIN_MAGIC  # A cubin is an ELF file.
 
-# An unclosed comment runs to the end, so that a file full of openers is still read in one pass.
+# An unclosed comment runs to the end of the text. Otherwise a file full of `/*` would take quadratic time.
 _STRING_OR_COMMENT = re.compile(r'"[^"\n]*+"|//[^\n]*+|/\*(?>(?:[^*]++|\*(?!/))*)(?:\*/)?')
 _VERSION = re.compile(r"\.version[ \t]+\d+\.\d+")
 _UP_TO_A_BRACE = re.compile(r'(?>(?:[^{}"]++|"[^"\n]*+"?|\{[^{}"]*+\})*)')
 
 
 class Source:
-    """One module's text. `code` is `text` with its comments blanked, so a position fits both."""
+    """The text of one PTX module.
+
+    `code` is `text` with spaces in place of its comments, so a position means the same in both. The
+    constructor raises ImageError if the data is not PTX, or holds more than one module.
+    """
 
     def __init__(self, data: str | bytes, name: str) -> None:
         self.name = name
@@ -35,9 +40,9 @@ class Source:
         code = _STRING_OR_COMMENT.sub(_blank_comment, text)
         version = _VERSION.search(code)
         if version is None:
-            raise ImageError(f"{name} is not PTX, a cubin or a fatbin: {_what_instead(text)}")
+            raise ImageError(f"{name} is not PTX, a cubin or a fatbin: {_why_not_ptx(text)}")
 
-        # cuobjdump prints a banner above each module.
+        # cuobjdump prints a banner above each image, so the module runs from `.version` to the next banner.
         start = version.start()
         end = banner if (banner := code.find("\nFatbin ", start)) >= 0 else len(code)
         lead = "\n" * text.count("\n", 0, start)
@@ -47,13 +52,19 @@ class Source:
             raise ImageError(f"{name}, line {line}: a second module begins here; keep one to a file")
 
     def for_driver(self) -> bytes:
-        """The driver takes only ASCII, even in comments and `.file` paths, and stops at a zero byte."""
+        """Return the text as bytes that the driver accepts.
+
+        The driver takes only ASCII, even in comments and `.file` paths, and it stops at a zero byte.
+        """
         if self.text.isascii() and "\0" not in self.text:
             return self.text.encode()
         return re.sub(r"[^\S\n]", " ", self.text).replace("\0", "?").encode("ascii", "replace")
 
     def edited(self, edits: Iterable[tuple[int, int, str]]) -> str:
-        """The code with some spans replaced, each by one line. Edits at one place keep their order."""
+        """Return `code` with each `(start, end, text)` edit applied, and with every line number unchanged.
+
+        A replacement must not contain a newline. Edits at the same position keep their order.
+        """
         pieces: list[str] = []
         position = 0
         for start, end, text in sorted(edits, key=lambda edit: edit[0]):
@@ -65,23 +76,18 @@ class Source:
         return bisect.bisect(self._line_starts, position)
 
     def line_text(self, line: int) -> str:
+        """Return the start of a line with its white space collapsed, for quoting in a message."""
         if not 1 <= line <= len(self._line_starts):
             return ""
         start = self._line_starts[line - 1]
         return " ".join(self.text[start : start + 200].partition("\n")[0].split())
-
-    def place_of(self, instruction: Instruction, files: Mapping[int, str]) -> str:
-        """`PTX line 52 (vector.cu:10): st.global.f32 [%rd7], %f4`"""
-        location = instruction.location
-        origin = f" ({files.get(location.file, '?')}:{location.line})" if location and location.line else ""
-        return f"PTX line {instruction.line}{origin}: {self.line_text(instruction.line).rstrip(';')}"
 
     def error(self, position: int, problem: str) -> ImageError:
         line = self.line_at(position)
         return ImageError(f"{self.name}, line {line}: {problem}\n    {self.line_text(line)}".rstrip())
 
     def skip_braces(self, opening: int) -> int:
-        """The position after the brace that closes the one at `opening`."""
+        """Return the position after the brace that closes the one at `opening`."""
         code, position, depth = self.code, opening + 1, 1
         while depth:
             position = match_end(_UP_TO_A_BRACE, code, position)
@@ -101,14 +107,14 @@ def check_size(name: str, nbytes: int) -> None:
         raise ImageError(f"{name} has more than {MOST_IMAGE_BYTES:,} bytes, the limit for a module")
 
 
-def integer(literal: str) -> int:
-    """PTX spells them as C does, so a leading zero means octal."""
+def parse_integer(literal: str) -> int:
+    """Return the value of an integer literal. As in C, a leading zero means octal."""
     digits = literal.removesuffix("U")
     return int(digits, 8 if digits.isdigit() and digits[0] == "0" else 0)
 
 
 def match_end(pattern: re.Pattern[str], text: str, position: int) -> int:
-    """Where a match at `position` ends, or `position` if there is none."""
+    """Return the end of the match at `position`, or `position` itself if the pattern does not match there."""
     match = pattern.match(text, position)
     return match.end() if match else position
 
@@ -122,7 +128,7 @@ def _blank_comment(match: re.Match[str]) -> str:
     return "\n".join(" " * len(line) for line in found.split("\n"))
 
 
-def _what_instead(text: str) -> str:
+def _why_not_ptx(text: str) -> str:
     if not text.strip():
         return "it is empty"
     if ".version" in text.replace("\0", "") and "\0" in text:

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import rawcuda
-from tests.support import KERNELS, in_child, once
+from tests.support import HEADER, KERNELS, in_child, once
 
 FOREIGN = Path(__file__).with_name("foreign")
 BLOCKS, BLOCK = 3, 64
@@ -241,6 +241,13 @@ def test_forms_that_only_hand_written_ptx_has(ctx):
         "jump_table": [10, 20, 30, 10],
         "vector_registers": [100, 102, 104, 106],
         "register_calls": [7, 9, 11, 13],
+        "vector_calls": [4321, 5432, 6543, 7654],
+        "wide_calls": [70, 71, 72, 73],
+        "literal_arguments": [27, 27, 27, 27],
+        "numbered_variables": [30, 31, 32, 33],
+        "offset_expressions": [5, 5, 5, 5],
+        "thread_index_vector": [40, 41, 42, 43],
+        "aligned_locals": [0, 0, 0, 0],
         "stack": [0, 1, 2, 3],
         "irreducible": [33, 32, 33, 32],
         "wide_register": [1, 2, 3, 4],
@@ -248,3 +255,20 @@ def test_forms_that_only_hand_written_ptx_has(ctx):
     }.items():
         once(kernels[name], out := ctx.alloc(4, np.int32), block=4)
         assert out.download().tolist() == expected, name
+
+
+@pytest.mark.parametrize("space", ["global", "shared", "local"])
+@pytest.mark.parametrize(
+    ("index", "expected"), [("2", 12), ("i", 11), ("i+2", 13), ("i+-1", 10), ("wide+1", 12)]
+)
+@pytest.mark.parametrize(
+    "load", ["ld.{space}.u32 v, table[{index}]", "mov.u64 at, table[{index}]; ld.{space}.u32 v, [at]"]
+)
+def test_array_elements_by_name(ctx, space, index, expected, load):
+    stores = "".join(f"st.{space}.u32 [table+{4 * number}], {10 + number};" for number in range(4))
+    text = f"""{HEADER}.entry k(.param .u64 out, .param .u32 one) {{
+        .{space} .u32 table[4]; .reg .b32 i, v; .reg .b64 at, wide;
+        ld.param.u32 i, [one]; cvt.u64.u32 wide, i;
+        {stores} {load.format(space=space, index=index)}; ld.param.u64 at, [out]; st.u32 [at], v; }}"""
+    once(ctx.load(text.encode()).kernels["k"], out := ctx.alloc((), np.int32), 1)
+    assert out.download() == expected

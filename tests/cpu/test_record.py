@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 import rawcuda
-from tests.support import only_gpu, python
-from tools.record import FOLDER, cases, instructions, values
+from tests.support import only_gpu, only_linux, python
+from tools.record import FOLDER, cases, instructions, printing, values
 from tools.record.agreement import disagreements
 
 RECORD = np.load(FOLDER / "instructions.npz")
@@ -61,6 +61,13 @@ def test_a_wrong_result_would_be_noticed(name):
     slips = [2 ** (values.width(case.result) - 4) if name == "approximate" else 1 for case in family]
     flipped = [bits ^ np.uint64(slip) for bits, slip in zip(recorded(family), slips, strict=True)]
     assert len(complaints(family, flipped, recorded(family))) == len(family)
+
+
+@only_linux
+def test_printf_matches_the_record(cu):
+    done = python("-m", "tools.record.printing")
+    assert done.returncode == 0, done.stderr
+    assert printing.record(done.stdout) == json.loads((FOLDER / "printf.json").read_text())["calls"]
 
 
 def test_statuses_match_the_record(cu):

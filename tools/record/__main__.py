@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 
 import rawcuda
-from tools.record import FOLDER, cases, instructions, values
+from tools.record import FOLDER, cases, instructions, printing, values
 
 FORMAT = 1
 
@@ -26,6 +26,12 @@ with rawcuda.Context(driver="cuda") as ctx:
         for case, found in zip(family, instructions.run(ctx, family), strict=True):
             results[f"{case.text} -> {case.result}"] = found.astype(f"<u{values.width(case.result) // 8}")
 np.savez_compressed(folder / "instructions.npz", allow_pickle=False, **results)
+
+on_gpu = os.environ | {"RAWCUDA_DRIVER": "cuda"}
+output = subprocess.check_output(
+    [sys.executable, "-m", "tools.record.printing"], env=on_gpu, encoding="utf-8"
+)
+(folder / "printf.json").write_text(json.dumps({**origin, "calls": printing.record(output)}, indent=1) + "\n")
 
 command = [sys.executable, "-m", "tools.record.statuses"]
 answers = json.loads(subprocess.check_output(command, env=os.environ | {"RAWCUDA_DRIVER": "cuda"}))

@@ -46,6 +46,14 @@ MATRIX_ROWS = (
     "not.b32 t, t; and.b32 t, t, 15; mad.wide.u32 w, t, 16, w;"
 )
 
+# T stands for a type and a result. An instruction that also reads the flag follows both ways of setting it.
+SETS_CARRY = (
+    "{add|sub}.cc.T a, b",
+    "mad.{lo|hi}.cc.T a, b, c",
+    "{add|sub}.cc.T c, e; {addc|subc}.cc.T a, b",
+    "{add|sub}.cc.T c, e; madc.{lo|hi}.cc.T a, b, c",
+)
+
 FAMILIES: dict[str, list[tuple[str, str]]] = {
     "integer": [
         (f"{{add|sub|mul.lo|mul.hi|div|rem|min|max}}.{INTEGER}", "T T T"),
@@ -75,6 +83,36 @@ FAMILIES: dict[str, list[tuple[str, str]]] = {
         ("sub.cc.s64 w, a, b; subc.cc.s64 w, c, e; subc.s64 d, w, a", "T T T T T"),
         ("mad.{lo|hi}.cc.{s|u}32 t, a, b, c; madc.{lo|hi}.cc.u32 t, a, e, t; addc.u32 d, t, t", "T T T T T"),
         ("mad.lo.cc.u64 w, a, b, c; madc.hi.{s|u}64 d, a, b, e", "T T T T T"),
+        # These pair every instruction that sets the flag with every one that reads it, at both widths.
+        *(
+            (f"{sets.replace('T', f'{kind} {temporary},')}; {reads}", f"b32 {' '.join([kind] * 4)}")
+            for kind, temporary in [("u32", "t"), ("s64", "w")]
+            for sets in SETS_CARRY
+            for reads in ("{addc|subc}.u32 d, 7, 0", "madc.{lo|hi}.u32 d, 0x10000, 0x10003, 7")
+        ),
+        *(
+            (f"{{add|sub}}.cc.{kind} d, a, b; {reads}", " ".join([kind] * 5))
+            for kind in ("s32", "u64")
+            for reads in (
+                f"{{addc|subc}}{{.cc|}}.{kind} d, c, e",
+                f"madc.{{lo|hi}}{{.cc|}}.{kind} d, d, c, e",
+            )
+        ),
+        # An instruction without `.cc`, or one that its guard skips, leaves the flag as it was.
+        ("{add|sub}.cc.u32 t, a, b; {addc|subc}.u32 t, c, e; {addc|subc}.u32 d, t, 0", "T T T T T"),
+        ("{add|sub}.cc.u32 t, a, b; @e {add|sub}.cc.u32 t, b, c; {addc|subc}.u32 d, t, 0", "T T T T pred"),
+    ],
+    "literal": [
+        ("{add.rn|mul.rn}.f32 d, a, {0.1|-1e39|0d3FB999999999999A|0f3DCCCCCD}", "T T"),
+        ("{add.rn|mul.rn}.f64 d, a, {0.1|1.0 / 3.0|0d3FB999999999999A|0f3DCCCCCD}", "T T"),
+        ("mov.f64 d, {0f3F800000|0fBF800000|-0.0}", "T T"),
+        ("mov.f32 d, {0d3FF0000010000001|0f7F800001|1e-45}", "T T"),
+        (
+            "{add.s64|xor.b32|mul.hi.s32|min.u16|div.s16} d, a, {~0 >> 1|-1 < 1U|(.s64)~0 >> 1|0x100018005}",
+            "T T",
+        ),
+        ("shl.b32 d, a, {-1|0x100000001}", "T T"),
+        ("and.pred d, a, {2|-1|0|0x100000000}", "pred pred"),
     ],
     "bits": [
         (f"{{and|or|xor}}.{BITS}", "T T T"),

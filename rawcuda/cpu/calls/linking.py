@@ -1,27 +1,35 @@
-"""Linking. It takes only PTX, and what it gives for a cubin is one PTX module."""
+"""The cuLink functions. They join PTX modules into one, and return its text in place of a cubin."""
 
 from __future__ import annotations
 
 import ctypes
 import re
+from collections import Counter
 from dataclasses import dataclass, field
 
 from rawcuda import raw
-from rawcuda.cpu.calls.modules import checked_source, cuModuleUnload, load, logging_to, settings_of
+from rawcuda.cpu.calls.images import select_ptx, target_of
+from rawcuda.cpu.calls.modules import cuModuleUnload, load, logging_to, read_jit_options
 from rawcuda.cpu.calls.table import Out, call, put, put_if_asked
 from rawcuda.cpu.status import StatusError, require
 from rawcuda.cpu.system import System
 from rawcuda.errors import ImageError
 from rawcuda.ptx import Description
 from rawcuda.ptx.parser import describe
-from rawcuda.ptx.source import Source
+from rawcuda.ptx.source import INTEGER, Source, parse_integer
+from rawcuda.ptx.variables import IDENTIFIER
 
-_HEADER = re.compile(r"\.(?:version|target|address_size)\b[^\n]*")
+_HEADER_DIRECTIVE = re.compile(r"\.(?:version|address_size)\s+[\d.]+|\.target\s+\w+(?:\s*,\s*\w+)*")
+# These two match strings too, so that a path which looks like a directive or a symbol is left alone.
+_FILE_NUMBER = re.compile(rf'"[^"\n]*"|(?P<keyword>(?:\.file|\.loc|\binlined_at)\s+)(?P<number>{INTEGER})')
+_SYMBOL = re.compile(rf'"[^"\n]*"|(?<![\w$.%]){IDENTIFIER}')
 
 
 @dataclass
 class Linker:
-    settings: dict[int, int]
+    """What a CUlinkState handle refers to."""
+
+    options: dict[int, int]
     inputs: list[tuple[Source, Description]] = field(default_factory=list)
     output: bytes = b""
 
@@ -29,15 +37,19 @@ class Linker:
 @call()
 def cuLinkCreate(system: System, count: int, options: Out, values: Out, handle: Out) -> None:
     system.context()
-    put(handle, system.register(Linker(settings_of(count, options, values))))
+    put(handle, system.register(Linker(read_jit_options(count, options, values))))
 
 
 @call()
 def cuLinkAddData(system: System, handle: int, kind: int, data: int, nbytes: int, *_rest: Out) -> None:
     linker = system.find(handle, Linker)
-    require(kind == raw.CU_JIT_INPUT_PTX, "the CPU driver links only PTX", raw.CUDA_ERROR_NO_BINARY_FOR_GPU)
-    with logging_to(linker.settings):
-        source = checked_source(ctypes.string_at(data, nbytes))
+    with logging_to(linker.options):
+        require(
+            kind in (raw.CU_JIT_INPUT_PTX, raw.CU_JIT_INPUT_FATBINARY),
+            "the CPU driver links only PTX; compile with `nvcc -ptx -rdc=true`",
+            raw.CUDA_ERROR_NO_BINARY_FOR_GPU,
+        )
+        source = select_ptx(ctypes.string_at(data, nbytes))
         try:
             linker.inputs.append((source, describe(source)))
         except ImageError as error:
@@ -47,10 +59,11 @@ def cuLinkAddData(system: System, handle: int, kind: int, data: int, nbytes: int
 @call()
 def cuLinkComplete(system: System, handle: int, image: Out, nbytes: Out) -> None:
     linker = system.find(handle, Linker)
-    require(linker.inputs, "there is nothing to link")
-    with logging_to(linker.settings):
-        linker.output = _joined(linker.inputs).encode()
-        cuModuleUnload(system, load(system, system.context(), linker.output))  # finds what is unresolved
+    require(linker.inputs, "there is nothing to link; call cuLinkAddData first")
+    with logging_to(linker.options):
+        linker.output = _join_modules(linker.inputs).encode()
+        # Loading the result once reports any unresolved symbol now, as a real linker would.
+        cuModuleUnload(system, load(system, system.context(), linker.output))
     put(image, ctypes.cast(ctypes.c_char_p(linker.output), ctypes.c_void_p).value)
     put_if_asked(nbytes, len(linker.output))
 
@@ -61,30 +74,42 @@ def cuLinkDestroy(system: System, handle: int) -> None:
     del system.objects[handle]
 
 
-def _joined(inputs: list[tuple[Source, Description]]) -> str:
-    """A private name that another input has too is changed.
+def _join_modules(inputs: list[tuple[Source, Description]]) -> str:
+    """Concatenate modules under one header, with their private symbols and file numbers made distinct.
 
-    File numbers are dropped, since they would clash.
+    Raises StatusError if two modules define the same visible symbol.
     """
-    header = ".version {}.{}\n".format(*max(description.version for _, description in inputs))
-    header += f".target {max(description.target[0] for _, description in inputs)}\n.address_size 64\n"
-    names = [_names(description) for _, description in inputs]
-    parts, defined = [], set[str]()
-    for number, (source, _) in enumerate(inputs):
-        code = re.sub(r"\.(?:file|loc)\b[^\n]*", "", _HEADER.sub("", source.code))
-        for name, linkage in names[number].items():
-            if linkage == "visible" and name in defined:
-                raise StatusError(raw.CUDA_ERROR_INVALID_PTX, f"Multiple definition of '{name}'")
-            if linkage is None and sum(name in others for others in names) > 1:
-                code = re.sub(rf"(?<![\w$.%]){re.escape(name)}(?![\w$])", f"{name}$in{number}", code)
-        defined.update(name for name, linkage in names[number].items() if linkage == "visible")
-        parts.append(code)
-    return header + "\n".join(parts)
+    _, most_demanding = max(inputs, key=lambda module: target_of(module[0]))
+    version = max(description.version for _, description in inputs)
+    parts = [".version {}.{}".format(*version), f".target {most_demanding.target[0]}", ".address_size 64"]
+    linkages = [_linkages(description) for _, description in inputs]
+    module_counts = Counter(name for module in linkages for name in module)
+    definitions = Counter(name for module in linkages for name in module if module[name] == "visible")
+    if duplicates := [name for name, count in definitions.items() if count > 1]:
+        raise StatusError(raw.CUDA_ERROR_INVALID_PTX, f"Multiple definition of '{duplicates[0]}'")
+    first_file = 0
+    for number, ((source, description), module) in enumerate(zip(inputs, linkages, strict=True)):
+        clashes = [name for name, linkage in module.items() if linkage is None and module_counts[name] > 1]
+        code = _rename(
+            _HEADER_DIRECTIVE.sub("", source.code), {name: f"{name}$in{number}" for name in clashes}
+        )
+        parts.append(_shift_file_numbers(code, first_file))
+        first_file += max(description.files, default=0) + 1
+    return "\n".join(parts)
 
 
-def _names(description: Description) -> dict[str, str | None]:
-    """Each with its linkage."""
-    names = {name: variable.linkage for name, variable in description.globals.by_symbol.items()}
-    for name, function in {**description.functions.by_symbol, **description.kernels.by_symbol}.items():
-        names[name] = function.linkage
-    return names
+def _rename(code: str, new_names: dict[str, str]) -> str:
+    return _SYMBOL.sub(lambda found: new_names.get(found[0], found[0]), code) if new_names else code
+
+
+def _shift_file_numbers(code: str, shift: int) -> str:
+    def shifted(found: re.Match[str]) -> str:
+        return f"{found['keyword']}{parse_integer(found['number']) + shift}" if found["keyword"] else found[0]
+
+    return _FILE_NUMBER.sub(shifted, code)
+
+
+def _linkages(description: Description) -> dict[str, str | None]:
+    """Return the linkage of each of a module's variables and functions, by symbol."""
+    tables = description.globals, description.functions, description.kernels
+    return {symbol: declared.linkage for table in tables for symbol, declared in table.by_symbol.items()}

@@ -5,7 +5,6 @@ from __future__ import annotations
 import ctypes
 import math
 import os
-import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -14,23 +13,18 @@ from pathlib import Path
 from rawcuda import raw
 from rawcuda.cpu.calls.allocations import allocate
 from rawcuda.cpu.calls.devices import MAX_THREADS, SHARED_BYTES, SHARED_BYTES_ON_REQUEST, write_text
+from rawcuda.cpu.calls.images import ARCHITECTURE, read_image, select_ptx, target_of
 from rawcuda.cpu.calls.table import Out, call, put, put_if_asked
 from rawcuda.cpu.executor.code import InvalidError
 from rawcuda.cpu.executor.grid import Kernel
 from rawcuda.cpu.executor.program import Program
 from rawcuda.cpu.memory import Region
 from rawcuda.cpu.status import StatusError, require
-from rawcuda.cpu.system import COMPUTE_CAPABILITY, Context, System
+from rawcuda.cpu.system import Context, System
 from rawcuda.errors import ImageError
 from rawcuda.ptx import Variable
-from rawcuda.ptx.source import BINARY_MAGIC, Source
 
 _CONSTANT_BYTES = 64 << 10
-# New toolkits raise `.version` even for old instructions, so a newer version is no reason to refuse a module.
-# Only this one, which no toolkit writes, is refused, so that programs can still test how they handle that.
-_UNSUPPORTED_MAJOR_VERSION = 99
-_OPENING = re.compile(rb"(?>(?:\s++|//[^\n]*+|/\*.*?\*/)*)\.version\s+(\d{1,4})\.\d", re.DOTALL)
-_ARCHITECTURE = COMPUTE_CAPABILITY[0] * 10 + COMPUTE_CAPABILITY[1]
 
 
 @dataclass
@@ -61,13 +55,18 @@ def cuModuleLoadDataEx(
 ) -> None:
     context = system.context()
     require(handle and image)
-    with logging_to(settings_of(count, options, values)):
-        put(handle, load(system, context, ctypes.string_at(image)))
+    with logging_to(read_jit_options(count, options, values)):
+        put(handle, load(system, context, read_image(image)))
 
 
 @call()
 def cuModuleLoadData(system: System, handle: Out, image: int) -> None:
     cuModuleLoadDataEx(system, handle, image, 0, None, None)
+
+
+@call()
+def cuModuleLoadFatBinary(system: System, handle: Out, image: int) -> None:
+    cuModuleLoadData(system, handle, image)
 
 
 @call()
@@ -140,8 +139,8 @@ def cuFuncGetAttribute(system: System, value: Out, attribute: int, handle: int) 
         raw.CU_FUNC_ATTRIBUTE_CONST_SIZE_BYTES: _constant_bytes(kernel.program),
         raw.CU_FUNC_ATTRIBUTE_LOCAL_SIZE_BYTES: kernel.routine.frame_bytes,
         raw.CU_FUNC_ATTRIBUTE_NUM_REGS: min(kernel.routine.register_count, 255),
-        raw.CU_FUNC_ATTRIBUTE_PTX_VERSION: _target(kernel.program.source)[0],
-        raw.CU_FUNC_ATTRIBUTE_BINARY_VERSION: _ARCHITECTURE,
+        raw.CU_FUNC_ATTRIBUTE_PTX_VERSION: target_of(kernel.program.source)[0],
+        raw.CU_FUNC_ATTRIBUTE_BINARY_VERSION: ARCHITECTURE,
         raw.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES: max(function.dynamic_shared_limit, 0),
     }
     put(value, answers.get(attribute, 0))
@@ -158,7 +157,7 @@ def cuFuncSetAttribute(system: System, handle: int, attribute: int, value: int) 
         require(attribute == raw.CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT and -1 <= value <= 100)
 
 
-def settings_of(count: int, options: Out, values: Out) -> dict[int, int]:
+def read_jit_options(count: int, options: Out, values: Out) -> dict[int, int]:
     require(not count or (options and values))
     settings = {options[place]: values[place] or 0 for place in range(count)}
     require(set(settings) <= set(range(raw.CU_JIT_NUM_OPTIONS)), "there is an unknown option")
@@ -177,7 +176,7 @@ def logging_to(settings: dict[int, int]) -> Iterator[None]:
 
 
 def load(system: System, context: Context, image: bytes) -> int:
-    source = checked_source(image)
+    source = select_ptx(image)
     regions: list[Region] = []
 
     def place(variable: Variable) -> Region:
@@ -197,32 +196,6 @@ def load(system: System, context: Context, image: bytes) -> int:
             raise StatusError(raw.CUDA_ERROR_INVALID_PTX, _as_jit_log(error)) from None
         raise
     return system.register(Module(context, program, regions))
-
-
-def checked_source(image: bytes) -> Source:
-    """Refuse all that a GPU's driver does, though `Source` could read it."""
-    require(
-        not image.startswith(BINARY_MAGIC), "the CPU driver runs only PTX", raw.CUDA_ERROR_NO_BINARY_FOR_GPU
-    )
-    opening = _OPENING.match(image)
-    if opening is None:
-        raise StatusError(raw.CUDA_ERROR_INVALID_IMAGE, "PTX begins with .version")
-    require(image.isascii(), "PTX must be ASCII", raw.CUDA_ERROR_INVALID_PTX)
-    require(
-        int(opening[1]) < _UNSUPPORTED_MAJOR_VERSION,
-        f"the CPU driver loads PTX versions below {_UNSUPPORTED_MAJOR_VERSION}.0",
-        raw.CUDA_ERROR_UNSUPPORTED_PTX_VERSION,
-    )
-    source = Source(image, "ptx input")
-    target, is_exact = _target(source)
-    fits = target == _ARCHITECTURE if is_exact else target <= _ARCHITECTURE
-    require(fits, f"the device is sm_{_ARCHITECTURE}", raw.CUDA_ERROR_INVALID_PTX)
-    return source
-
-
-def _target(source: Source) -> tuple[int, bool]:
-    found = re.search(r"\.target\s+\w+?_(\d{1,4})(a?)", source.code)
-    return (int(found[1]), bool(found[2])) if found else (0, False)
 
 
 def _as_jit_log(error: InvalidError | ImageError) -> str:

@@ -10,7 +10,7 @@ import numpy as np
 
 from rawcuda.cpu.executor.code import BasicBlock
 from rawcuda.cpu.executor.meeting import Meetings
-from rawcuda.cpu.executor.wave import FRAME_END, FaultError, Frame, Wave
+from rawcuda.cpu.executor.wave import CALLER, FRAME_END, FaultError, Frame, Wave
 from rawcuda.cpu.memory import Lanes, Store
 from rawcuda.cpu.status import StatusError
 from rawcuda.ptx.syntax import Instruction
@@ -92,11 +92,15 @@ class Batch:
             self.local_store.bytes[: len(old)] = old
             self.local = self.local_store.views[8].reshape(-1, self.count)
 
-    def failure(self, fault: FaultError, instruction: Instruction) -> StatusError:
+    def failure(self, fault: FaultError, instruction: Instruction, depth: int) -> StatusError:
         kernel = self.launch.kernel
         block, thread = self.coordinates(fault.lane)
         where = thread_of(kernel.name, block, thread)
-        return StatusError(fault.status, f"{where}: {fault}, at {kernel.program.place_of(instruction)}")
+        numbers = (np.broadcast_to(self._frames[level][CALLER], self.count) for level in range(depth, 0, -1))
+        callers = [kernel.program.call_sites[number[fault.lane]].instruction for number in numbers]
+        return StatusError(
+            fault.status, f"{where}: {fault}, at {kernel.program.place_of(instruction, callers)}"
+        )
 
     def coordinates(self, lane: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
         block, thread = divmod(lane, self.launch.threads_per_block)
@@ -155,7 +159,7 @@ class Batch:
             else:
                 self.jump(block, block.successors[0], wave.depth, wave.lanes)
         except FaultError as fault:
-            raise self.failure(fault, instruction) from None
+            raise self.failure(fault, instruction, wave.depth) from None
 
     def _wake(self) -> bool:
         """With nothing ready: release whoever can go on. False when all have exited."""

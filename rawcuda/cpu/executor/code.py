@@ -45,7 +45,7 @@ class Place(Protocol):
 
     nbytes: int
 
-    def get(self, wave: Wave) -> list[Lanes]: ...
+    def get(self, wave: Wave, nbytes: int) -> list[Lanes]: ...
 
     def put(self, wave: Wave, words: list[Lanes]) -> None: ...
 
@@ -54,6 +54,7 @@ class SharedVariable(NamedTuple):
     name: str
     address: int
     nbytes: int  # 0 for dynamic shared memory
+    element_bytes: int = 1
 
 
 @dataclass(eq=False)
@@ -66,6 +67,7 @@ class Routine:
     parameters: list[Place] = field(default_factory=list)
     results: list[Place] = field(default_factory=list)
     frame_bytes: int = 0
+    frame_alignment: int = 16
     register_count: int = 0  # the most that hold values at once
     callees: set[Routine] = field(default_factory=set)
     calls_through_pointers: bool = False

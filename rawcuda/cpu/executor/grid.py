@@ -45,7 +45,7 @@ class Kernel:
         self.routine = routine
         self.name = routine.declaration.source_name
         self.routines = program.reachable_from(routine, through_pointers=True)
-        self.shared = sorted({variable for r in self.routines for variable in r.shared} - {DYNAMIC_SHARED})
+        self.shared = sorted({variable for r in self.routines for variable in r.shared if variable.nbytes})
         self.static_shared_bytes = sum(
             variable.nbytes for variable in self.shared if variable != RESERVED_SHARED
         )
@@ -86,7 +86,10 @@ class Launch:
         self.arguments_address = np.zeros(1, np.uint64)
 
         self.shared_bytes, regions = 0, []
-        for name, address, nbytes in [*kernel.shared, DYNAMIC_SHARED._replace(nbytes=dynamic_shared_bytes)]:
+        for name, address, nbytes, _ in [
+            *kernel.shared,
+            DYNAMIC_SHARED._replace(nbytes=dynamic_shared_bytes),
+        ]:
             regions.append(Region(address, nbytes, name, "shared", offset=self.shared_bytes))
             self.shared_bytes += nbytes + -nbytes % 32
         self.shared = RegionTable(regions)

@@ -21,12 +21,15 @@ from rawcuda.cpu.executor.code import (
     UnsupportedError,
 )
 from rawcuda.cpu.executor.flow import in_running_order
-from rawcuda.cpu.executor.places import InFrame, InRegister
-from rawcuda.cpu.executor.scope import Framed, Scope
+from rawcuda.cpu.executor.places import InFrame, InRegisters
+from rawcuda.cpu.executor.scope import Framed, Scope, element_bytes, registers_of
 from rawcuda.cpu.executor.site import ENDS_A_BLOCK, Site
+from rawcuda.cpu.executor.validation import check_kernel, check_variable
 from rawcuda.cpu.executor.wave import CALLER, FRAME_END, FRAME_START, FaultError, Reader, Register, Step, Wave
 from rawcuda.ptx import Parameter, Variable
+from rawcuda.ptx.description import body_of
 from rawcuda.ptx.syntax import Block, Directive, Instruction, Label
+from rawcuda.ptx.variables import register_count
 
 if TYPE_CHECKING:
     from rawcuda.cpu.executor.program import Program
@@ -44,18 +47,18 @@ class Lowering:
 
     def run(self) -> None:
         routine, declaration = self._routine, self._routine.declaration
-        assert declaration._body
         scope = Scope(self._program.scope)
         if declaration.is_kernel:
+            check_kernel(declaration, self._program.description)
             for p in declaration.parameters:
-                scope.names[p.name] = Framed("arguments", p.offset, p.nbytes, _element_bytes(p))
+                scope.names[p.name] = Framed("arguments", p.offset, p.nbytes, element_bytes(p))
         else:
             routine.parameters = [self._place(scope, parameter) for parameter in declaration.parameters]
             routine.results = [self._place(scope, result) for result in declaration.results]
-        outside = [value for value in scope.names.values() if isinstance(value, Register)]
+        outside = [register for meaning in scope.names.values() for register in registers_of(meaning)]
 
         # All declarations come first, since a branch may go forward.
-        statements = [*self._declare(declaration._body, Scope(scope)), (scope, _RETURN)]
+        statements = [*self._declare(body_of(declaration), Scope(scope)), (scope, _RETURN)]
         # `.local` variables go last in the frame, so that running over their end is noticed.
         for inner, variable in self._locals:
             inner.names[variable.name] = self._allot("local", variable)
@@ -85,15 +88,18 @@ class Lowering:
             elif isinstance(statement, Variable):
                 self._declare_variable(statement, scope)
             elif isinstance(statement, Label) and not _is_table(following):
+                if isinstance(scope.names.get(statement.name), BasicBlock):
+                    raise InvalidError(f"Duplicate definition of label '{statement.name}'")
                 scope.names[statement.name] = block = BasicBlock()
                 yield scope, block
             elif isinstance(previous, Label) and isinstance(statement, Directive) and _is_table(statement):
                 scope.names[previous.name] = statement
 
     def _declare_variable(self, variable: Variable, scope: Scope) -> None:
+        check_variable(variable)
         if variable.space == "reg":
             scope.declare_register(
-                variable.name, variable.type, math.prod(variable.shape), variable._register_count
+                variable.name, variable.type, math.prod(variable.shape), register_count(variable)
             )
         elif variable.space == "local":
             self._locals.append((scope, variable))
@@ -103,18 +109,17 @@ class Lowering:
             self._program.declare(variable, scope)
 
     def _allot(self, space: str, variable: Variable | Parameter) -> Framed:
+        self._routine.frame_alignment = max(self._routine.frame_alignment, variable.alignment)
         start = self._routine.frame_bytes + -self._routine.frame_bytes % max(variable.alignment, 8)
         self._routine.frame_bytes = start + (variable.nbytes or 0)
-        return Framed(space, start, variable.nbytes or 0, _element_bytes(variable))
+        return Framed(space, start, variable.nbytes or 0, element_bytes(variable))
 
     def _place(self, scope: Scope, parameter: Parameter) -> Place:
         if parameter.space == "param":
             scope.names[parameter.name] = slot = self._allot("param", parameter)
             return InFrame(slot.offset, slot.nbytes)
         scope.declare_register(parameter.name, parameter.type, math.prod(parameter.shape), None)
-        if not isinstance(register := scope.names[parameter.name], Register):
-            raise InvalidError(f"parameter {parameter.name} is a vector in a register")
-        return InRegister(register)
+        return InRegisters(registers_of(scope.names[parameter.name]))
 
     def _lower(self, instruction: Instruction, scope: Scope, block: BasicBlock) -> BasicBlock:
         """Add an instruction to a block, and give the block that the next one belongs in."""
@@ -209,7 +214,3 @@ def _refuse(wave: Wave) -> None:
 def _is_table(statement: object) -> bool:
     """Whether a label before this names it, rather than a place in the code."""
     return isinstance(statement, Directive) and statement.name != "pragma"
-
-
-def _element_bytes(variable: Variable | Parameter) -> int:
-    return (variable.nbytes or 0) // (math.prod(variable.shape) or 1)

@@ -104,7 +104,7 @@ class Meetings:
         present, _ = _joined([other for other in self.waiting if other.point.rule.kind == rule.kind])
         problem = rule.absentee(self._batch, int(party.lanes[0]), [int(v[0]) for v in party.values], present)
         fault = FaultError(party.lanes[0], problem, raw.CUDA_ERROR_LAUNCH_FAILED)
-        return self._batch.failure(fault, party.point.instruction)
+        return self._batch.failure(fault, party.point.instruction, party.depth)
 
     def _complete(self, parties: list[_Party]) -> None:
         batch = self._batch
@@ -112,7 +112,7 @@ class Meetings:
             results = parties[0].point.rule.results(batch, *_joined(parties))
         except FaultError as fault:
             culprit = next(party for party in parties if fault.lane in party.lanes)
-            raise batch.failure(fault, culprit.point.instruction) from None
+            raise batch.failure(fault, culprit.point.instruction, culprit.depth) from None
         shares = [_split(values, parties) for values in results]
         for place, (point, depth, lanes, _) in enumerate(parties):
             wave = Wave(batch, depth, lanes)

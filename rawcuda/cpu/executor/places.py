@@ -15,7 +15,7 @@ class InFrame:
         self.nbytes = nbytes
         self._words = range(offset // 8, -(-(offset + nbytes) // 8))
 
-    def get(self, wave: Wave) -> list[Lanes]:
+    def get(self, wave: Wave, nbytes: int) -> list[Lanes]:
         first = wave[FRAME_START].view(np.int64) >> 3
         return [wave.batch.local[first + word, wave.lanes] for word in self._words]
 
@@ -25,17 +25,25 @@ class InFrame:
             wave.batch.local[first + word, wave.lanes] = values
 
 
-class InRegister:
-    def __init__(self, register: Register) -> None:
-        self.nbytes = register.dtype.itemsize
-        self._register = register
+class InRegisters:
+    def __init__(self, registers: list[Register]) -> None:
+        size = registers[0].dtype.itemsize
+        self.nbytes = size * len(registers)
+        self._registers = registers
+        self._positions = [divmod(8 * size * number, 64) for number in range(len(registers))]
 
-    def get(self, wave: Wave) -> list[Lanes]:
-        return [wave[self._register].astype(np.uint64)]
+    def get(self, wave: Wave, nbytes: int) -> list[Lanes]:
+        words: list[Lanes] = []
+        for register, (_, shift) in zip(self._registers, self._positions, strict=True):
+            values = wave[register].astype(np.uint64)
+            words.append(words.pop() | values << shift if shift else values)
+        return words
 
     def put(self, wave: Wave, words: list[Lanes]) -> None:
-        wave[self._register] = words[0].astype(self._register.dtype)
-        wave.save([self._register])
+        for register, (word, shift) in zip(self._registers, self._positions, strict=True):
+            values = words[min(word, len(words) - 1)]
+            wave[register] = (values >> shift if shift else values).astype(register.dtype)
+        wave.save(self._registers)
 
 
 class Literal:
@@ -43,11 +51,11 @@ class Literal:
 
     nbytes = 8
 
-    def __init__(self, read: Reader) -> None:
-        self._read = read
+    def __init__(self, as_32_bits: Reader, as_64_bits: Reader) -> None:
+        self._as_32_bits, self._as_64_bits = as_32_bits, as_64_bits
 
-    def get(self, wave: Wave) -> list[Lanes]:
-        return [self._read(wave).astype(np.uint64)]
+    def get(self, wave: Wave, nbytes: int) -> list[Lanes]:
+        return [(self._as_32_bits if nbytes <= 4 else self._as_64_bits)(wave).astype(np.uint64)]
 
     def put(self, wave: Wave, words: list[Lanes]) -> None:
         """As a result, a literal is `_`, which takes nothing."""

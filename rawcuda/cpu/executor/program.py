@@ -3,19 +3,20 @@
 from __future__ import annotations
 
 import itertools
-import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING
 
 import numpy as np
 
 from rawcuda.cpu.executor.code import InvalidError, Routine, SharedVariable
 from rawcuda.cpu.executor.lowering import Lowering
-from rawcuda.cpu.executor.scope import Fixed, Opaque, Scope
+from rawcuda.cpu.executor.scope import Fixed, Opaque, Scope, element_bytes
 from rawcuda.cpu.executor.site import constant_bytes
+from rawcuda.cpu.executor.validation import check_variable
 from rawcuda.cpu.memory import Region
 from rawcuda.ptx import Variable
-from rawcuda.ptx.operands import masked
+from rawcuda.ptx.constants import apply_mask
+from rawcuda.ptx.locations import describe_location
 from rawcuda.ptx.parser import describe
 from rawcuda.ptx.source import Source
 from rawcuda.ptx.syntax import Instruction, Name
@@ -53,6 +54,9 @@ class Program:
         self.functions = {r.address: r for r in defined if not r.declaration.is_kernel}
 
         for variable in description.globals.by_symbol.values():
+            check_variable(variable)
+            if variable.name in functions:
+                raise InvalidError(f"'{variable.name}' is the name of both a variable and a function")
             if region := self.declare(variable, self.scope):
                 self.globals[variable.name] = region
         for routine in self.functions.values():
@@ -69,17 +73,16 @@ class Program:
         if variable.type.endswith("ref") or variable.space == "tex":
             scope.names[variable.name] = Opaque()
         elif variable.space == "shared" and not variable.nbytes:
-            scope.names[variable.name] = DYNAMIC_SHARED
+            scope.names[variable.name] = DYNAMIC_SHARED._replace(element_bytes=element_bytes(variable))
         elif variable.space == "shared" and variable.nbytes:
             label = f"shared variable {variable.source_name!r}"
             scope.names[variable.name] = SharedVariable(
-                label, self._shared_slots * SHARED_SLOT, variable.nbytes
+                label, self._shared_slots * SHARED_SLOT, variable.nbytes, element_bytes(variable)
             )
             self._shared_slots += 1
         elif variable.space in ("global", "const") and variable.nbytes and variable.linkage != "extern":
             region = self._allocate(variable)
-            element_bytes = variable.nbytes // math.prod(variable.shape)
-            scope.names[variable.name] = Fixed(variable.space, region.start, element_bytes)
+            scope.names[variable.name] = Fixed(variable.space, region.start, element_bytes(variable))
             self._uninitialised.append((variable, region, scope))
             return region
         return None
@@ -94,8 +97,8 @@ class Program:
                 frontier += self.functions.values() if takes_any else routine.callees
         return found
 
-    def place_of(self, instruction: Instruction) -> str:
-        return self.source.place_of(instruction, self.description.files)
+    def place_of(self, instruction: Instruction, callers: Iterable[Instruction] = ()) -> str:
+        return describe_location(self.source, self.description.files, instruction, callers)
 
     def _initialise(self, variable: Variable, region: Region, scope: Scope) -> None:
         def number(value: int | float | Name) -> int | float:
@@ -104,14 +107,14 @@ class Program:
             target = scope.find(value.name)
             if not isinstance(target, Fixed | Routine):
                 raise InvalidError(f"Unknown symbol '{value.name}' in the initialiser of {variable.name}")
-            address = target.address + value.offset + value.element * getattr(target, "element_bytes", 1)
-            return address if value.mask is None else number(masked(address, value.mask))
+            address = target.address + value.offset
+            return address if value.mask is None else apply_mask(address, value.mask)
 
         values = [number(value) for value in variable.initializer or ()]
         if variable.type in ("b8", "u8", "s8"):  # how all large tables come
             data = bytes(int(value) % 256 for value in values)
         elif variable.type == "b128":
-            data = b"".join((int(value) % 2**128).to_bytes(16, "little") for value in values)
+            data = b"".join((int(value) % 2**64).to_bytes(16, "little") for value in values)
         else:
             data = b"".join(constant_bytes(value, variable.type) for value in values)
         content = region.bytes_at(region.start, region.nbytes)

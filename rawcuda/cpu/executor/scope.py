@@ -8,6 +8,7 @@ from typing import NamedTuple, TypeAlias
 from rawcuda.cpu.executor.code import BasicBlock, Routine, SharedVariable
 from rawcuda.cpu.executor.types import DTYPES
 from rawcuda.cpu.executor.wave import Register
+from rawcuda.ptx import Parameter, Variable
 from rawcuda.ptx.syntax import Directive
 
 
@@ -60,6 +61,17 @@ class Scope:
         if name in self.names:
             return self.names[name]
         return self._outer.find(name) if self._outer else None
+
+
+def element_bytes(declaration: Variable | Parameter) -> int:
+    """Return the size of one element of an array. A texture, sampler or surface counts as its handle."""
+    return 16 if declaration.type == "b128" else DTYPES.get(declaration.type, DTYPES["b64"]).itemsize
+
+
+def registers_of(meaning: Meaning) -> list[Register]:
+    if isinstance(meaning, Register):
+        return [meaning]
+    return meaning if isinstance(meaning, list) else []
 
 
 def _registers(name: str, type_name: str, lanes: int) -> Register | list[Register]:

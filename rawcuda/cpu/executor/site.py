@@ -21,7 +21,7 @@ from rawcuda.cpu.executor.scope import Fixed, Framed, Meaning, Opaque, Scope
 from rawcuda.cpu.executor.types import DTYPES
 from rawcuda.cpu.executor.wave import FRAME_START, Reader, Register, Step, Wave, Writer
 from rawcuda.cpu.memory import Lanes
-from rawcuda.ptx.syntax import ExactFloat, Group, Instruction, Memory, Name, Operand
+from rawcuda.ptx.syntax import Element, ExactFloat, Group, Instruction, Memory, Name, Operand
 
 if TYPE_CHECKING:
     from rawcuda.cpu.executor.program import Program
@@ -118,6 +118,8 @@ class Site:
     def read(self, operand: Operand | Register, type_name: str, *, wider: bool = False) -> Reader:
         """`wider` lets a register be wider than the type, as it may be for ld, st and cvt."""
         dtype = DTYPES[type_name]
+        if isinstance(operand, float) and type_name[0] in "us":
+            raise InvalidError(f"'{self.opcode}' needs an integer here, and {operand} is a float")
         if isinstance(operand, int | float):
             constant = _immediate(operand, dtype)
             return lambda _wave: constant
@@ -128,11 +130,12 @@ class Site:
         ):
             source = special.REGISTERS[operand.name]
             return lambda wave: wave.own(source(wave.batch)).astype(dtype, copy=False)
+        if isinstance(operand, Element):
+            return _read_address(self._element_address(operand), dtype)
         meaning = self.meaning(operand)
         if not isinstance(meaning, Register):
             assert isinstance(operand, Name)
-            _, base, offset = self._address_of(operand, meaning)
-            return lambda wave: (base(wave) + np.uint64(offset % 2**64)).astype(dtype)
+            return _read_address(self._address_of(operand, meaning), dtype)
 
         register = self._checked(meaning, dtype, wider)
         self.reads.append(register)
@@ -177,6 +180,8 @@ class Site:
             parts = operand.items
         elif isinstance(operand, Name) and isinstance(meaning := self.scope.find(operand.name), list):
             parts = meaning
+        elif isinstance(operand, Name) and f"{operand.name}.w" in special.REGISTERS:
+            parts = [Name(f"{operand.name}.{component}") for component in "xyzw"]
         if count not in (None, len(parts)):
             raise InvalidError(f"'{self.opcode}' needs a vector of {count} here")
         return parts
@@ -189,6 +194,8 @@ class Site:
 
     def address(self, operand: Operand, space: str | None) -> Address:
         """A memory operand. Constants and a kernel's parameters are in read-only global memory."""
+        if isinstance(operand, Element):
+            return self._element_address(operand)
         if not isinstance(operand, Memory):
             raise InvalidError(f"'{self.opcode}' needs an address in brackets")
         in_frame = "global" if self.routine.declaration.is_kernel else "local"
@@ -218,8 +225,22 @@ class Site:
             raise InvalidError(f"Unknown symbol '{operand.name}'")
         return meaning
 
+    def _element_address(self, element: Element) -> Address:
+        array = self.meaning(Name(element.array))
+        if not isinstance(array, Fixed | Framed | SharedVariable):
+            raise InvalidError(f"'{element.array}' is not an array in memory")
+        size = array.element_bytes
+        space, start, offset = self._address_of(Name(element.array, element.offset * size), array)
+        if element.register is None:
+            return Address(space, start, offset)
+        register = self.meaning(Name(element.register))
+        if not isinstance(register, Register) or register.dtype.kind == "b":
+            raise InvalidError(f"the index '{element.register}' must be an integer register")
+        index = self.read(register, f"s{8 * register.dtype.itemsize}")
+        return Address(space, lambda wave: start(wave) + index(wave).astype(np.uint64) * size, offset)
+
     def _address_of(self, name: Name, meaning: Meaning) -> Address:
-        offset = name.offset + name.element * getattr(meaning, "element_bytes", 1)
+        offset = name.offset
         if isinstance(meaning, Framed):
             if meaning.space == "arguments":
                 return Address(
@@ -242,15 +263,21 @@ class Site:
         return register
 
 
+def _read_address(address: Address, dtype: np.dtype[Any]) -> Reader:
+    _, base, offset = address
+    return lambda wave: (base(wave) + np.uint64(offset % 2**64)).astype(dtype)
+
+
 def _immediate(value: int | float, dtype: np.dtype[Any]) -> Lanes:
     if dtype.kind == "b":
         return np.array([bool(value)])
-    if isinstance(value, ExactFloat) and value.nbytes == dtype.itemsize:
+    if isinstance(value, ExactFloat) and value.nbytes <= dtype.itemsize:
         value = value.bits
     elif isinstance(value, float) or dtype.kind == "f":
         if dtype.itemsize < 2:
             raise InvalidError(f"{value} is no 8-bit value")
-        return np.array([value]).astype(f"f{dtype.itemsize}").view(dtype)
+        with np.errstate(over="ignore", invalid="ignore"):
+            return np.array([value]).astype(f"f{dtype.itemsize}").view(dtype)
     return np.array([value % 2**64], np.uint64).astype(f"u{dtype.itemsize}").view(dtype)
 
 

@@ -30,7 +30,9 @@ def _for_all(value: int) -> Lanes:
 
 
 def _axes(name: str, read: Callable[[int, Batch], Lanes]) -> dict[str, Callable[[Batch], Lanes]]:
-    return {f"%{name}.{letter}": partial(read, axis) for axis, letter in enumerate("xyz")}
+    return {f"%{name}.{letter}": partial(read, axis) for axis, letter in enumerate("xyz")} | {
+        f"%{name}.w": lambda _batch: _for_all(0)
+    }
 
 
 REGISTERS: dict[str, Callable[[Batch], Lanes]] = {

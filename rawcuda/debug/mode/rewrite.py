@@ -14,8 +14,11 @@ from typing import NamedTuple
 
 from rawcuda.errors import ImageError
 from rawcuda.ptx import Description, Function, Parameter, Variable
+from rawcuda.ptx.description import body_of, body_start
+from rawcuda.ptx.locations import describe_location
 from rawcuda.ptx.source import Source
 from rawcuda.ptx.syntax import Block, Instruction, Memory, Name
+from rawcuda.ptx.variables import lengths_span
 from rawcuda.shipped import ptx_path
 
 _Scope = ChainMap[str, Variable | Parameter]
@@ -64,23 +67,23 @@ class Rewritten:
         module_scope: _Scope = ChainMap(dict(description.globals.by_symbol))
         functions = [*description.functions.by_symbol.values(), *description.kernels.by_symbol.values()]
         for function in dict.fromkeys(functions):  # an alias names one twice
-            if function._body and function._body_span:
+            if function.has_body:
                 # The checks take registers, and must not make a block too large to launch.
                 if function.is_kernel and not {"maxntid", "reqntid", "maxnreg"} & function.directives.keys():
-                    start = function._body_span[0]
+                    start = body_start(function)
                     self._edits.append((start, start, f".maxntid {most_threads[function.name]} "))
                 own = {declared.name: declared for declared in (*function.results, *function.parameters)}
-                self._walk(function, function._body, module_scope.new_child({**own}))
+                self._walk(function, body_of(function), module_scope.new_child({**own}))
 
     def image(self) -> bytes:
         return (self.source.edited(self._edits) + "\n" + _checker()).encode("ascii", "replace")
 
     def place_of(self, site: Site) -> str:
-        return self.source.place_of(site.instruction, self.description.files)
+        return describe_location(self.source, self.description.files, site.instruction)
 
     def _pad(self, variable: Variable) -> None:
         """A longer array has a gap after it. Its initialiser may be the shorter."""
-        start, end = variable._lengths_span
+        start, end = lengths_span(variable)
         is_plain_array = len(variable.shape) == 1 and end > start and variable.linkage != "extern"
         if variable.space == "global" and is_plain_array and variable.nbytes:
             length = variable.shape[0] + GLOBAL_GAP * variable.shape[0] // variable.nbytes

@@ -8,13 +8,14 @@ import numpy as np
 
 from rawcuda import raw
 from rawcuda.cpu.executor.code import BasicBlock, InvalidError, Place, Routine, UnsupportedError
-from rawcuda.cpu.executor.places import InFrame, InRegister, Literal
+from rawcuda.cpu.executor.places import InFrame, InRegisters, Literal
 from rawcuda.cpu.executor.scope import Framed
 from rawcuda.cpu.executor.services import SERVICES
 from rawcuda.cpu.executor.site import Site, lowers
 from rawcuda.cpu.executor.wave import CALLER, FRAME_END, FRAME_START, FaultError, Register, Step, Wave
 from rawcuda.cpu.memory import Lanes
-from rawcuda.ptx.syntax import ExactFloat, Group, Name, Operand
+from rawcuda.ptx import Function
+from rawcuda.ptx.syntax import Group, Instruction, Name, Operand
 
 MOST_LOCAL_BYTES = 512 << 10
 _MOST_BATCH_BYTES = 256 << 20
@@ -24,6 +25,7 @@ _LEAST_CALL_BYTES = 8  # a GPU keeps at least a return address for each level of
 class CallSite(NamedTuple):
     results: list[Place]
     following: BasicBlock
+    instruction: Instruction
 
 
 @lowers("call", ends_block=True)
@@ -37,20 +39,22 @@ def _call(site: Site) -> Step:
     callee, program = site.meaning(operands[0]), site.program
     site.block.successors.append(following := site.following)
     number = np.array([len(program.call_sites)], np.uint64)
-    program.call_sites.append(CallSite(results, following))
+    program.call_sites.append(CallSite(results, following, site.instruction))
 
     def enter(wave: Wave, routine: Routine) -> None:
         if len(routine.parameters) != len(arguments) or len(routine.results) < len(results):
             problem = f"it calls {routine.declaration.source_name} with the wrong parameters"
             raise FaultError(wave.lanes[0], problem, raw.CUDA_ERROR_LAUNCH_FAILED)
         inner = Wave(wave.batch, wave.depth + 1, wave.lanes)
-        inner[CALLER], inner[FRAME_START] = number, _aligned(wave[FRAME_END], 16)
+        inner[CALLER], inner[FRAME_START] = number, _aligned(wave[FRAME_END], routine.frame_alignment)
         _extend_stack(inner, inner[FRAME_START] + routine.frame_bytes)
         inner.save([CALLER, FRAME_START, FRAME_END])
         for argument, parameter in zip(arguments, routine.parameters, strict=True):
-            parameter.put(inner, argument.get(wave))
+            parameter.put(inner, argument.get(wave, parameter.nbytes))
         wave.batch.resume(routine.entry, inner.depth, inner.lanes)
 
+    if isinstance(callee, Routine):
+        _check_call(callee.declaration, arguments, results)
     if isinstance(callee, Routine) and callee.declaration.has_body:
         site.routine.callees.add(callee)
         return lambda wave: enter(wave, callee)
@@ -85,7 +89,7 @@ def _return(site: Site) -> Step:
             inner = wave if len(numbers) == 1 else wave.subset(np.flatnonzero(callers == number))
             outer = Wave(wave.batch, wave.depth - 1, inner.lanes)
             for target, result in zip(call_sites[number].results, routine.results, strict=False):
-                target.put(outer, result.get(inner))
+                target.put(outer, result.get(inner, target.nbytes))
             wave.batch.resume(call_sites[number].following, outer.depth, outer.lanes)
 
     return step
@@ -120,6 +124,28 @@ def _mark_stack(site: Site) -> Step:
     return lambda wave: _extend_stack(wave, read(wave).astype(np.uint64))
 
 
+def _check_call(callee: Function, arguments: list[Place], results: list[Place]) -> None:
+    """Raise InvalidError if a direct call does not match the declaration of its function."""
+    if callee.is_kernel:
+        raise InvalidError(f"'{callee.name}' is a kernel, and 'call' needs a device function")
+    if not all(parameter.nbytes for parameter in callee.parameters):
+        raise UnsupportedError  # An array of unknown size holds the arguments of a variadic function.
+    for noun, given, declared in [
+        ("parameters", arguments, callee.parameters),
+        ("results", results, callee.results),
+    ]:
+        if len(given) != len(declared):
+            raise InvalidError(
+                f"Call has wrong number of {noun}: '{callee.name}' has {len(declared)}, not {len(given)}"
+            )
+        for place, parameter in zip(given, declared, strict=True):
+            if isinstance(place, InRegisters) and place.nbytes != parameter.nbytes:
+                raise InvalidError(
+                    f"Type of argument does not match formal parameter '{parameter.name}': "
+                    f"it takes {parameter.nbytes} bytes, and the register has {place.nbytes}"
+                )
+
+
 def _call_service(site: Site, name: str, arguments: list[Place], results: list[Place]) -> Step:
     if name.startswith(("cuda", "__cuda")):  # the device runtime: launches from kernels, and grid groups
         raise UnsupportedError
@@ -130,7 +156,9 @@ def _call_service(site: Site, name: str, arguments: list[Place], results: list[P
 
     def step(wave: Wave) -> None:
         masks = [np.uint64(2 ** (8 * min(place.nbytes, 8)) - 1) for place in arguments]
-        values = [wave.each(place.get(wave)[0] & mask) for place, mask in zip(arguments, masks, strict=True)]
+        values = [
+            wave.each(place.get(wave, 8)[0] & mask) for place, mask in zip(arguments, masks, strict=True)
+        ]
         outcome = SERVICES[name](wave, *values)
         for place in results:
             place.put(wave, [np.array(outcome, np.uint64)])
@@ -143,13 +171,12 @@ def _places(site: Site, group: Operand) -> list[Place]:
     places: list[Place] = []
     for operand in site.elements(group):
         if isinstance(operand, int | float) or operand == Name("_"):
-            is_single = isinstance(operand, ExactFloat) and operand.nbytes == 4
-            places.append(
-                Literal(site.read(0 if isinstance(operand, Name) else operand, "b32" if is_single else "b64"))
-            )
-        elif isinstance(meaning := site.meaning(operand), Register):
-            site.reads.append(meaning)
-            places.append(InRegister(meaning))
+            value = 0 if isinstance(operand, Name) else operand
+            places.append(Literal(site.read(value, "b32"), site.read(value, "b64")))
+        elif isinstance(meaning := site.meaning(operand), Register | list):
+            registers = meaning if isinstance(meaning, list) else [meaning]
+            site.reads += registers
+            places.append(InRegisters(registers))
         elif isinstance(meaning, Framed) and meaning.space == "param":
             places.append(InFrame(meaning.offset, meaning.nbytes))
         else:

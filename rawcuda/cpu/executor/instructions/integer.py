@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from rawcuda.cpu.executor.code import UnsupportedError
+from rawcuda.cpu.executor.code import InvalidError, UnsupportedError
 from rawcuda.cpu.executor.instructions.compare import INTEGER_TESTS
 from rawcuda.cpu.executor.site import Site, lowers
 from rawcuda.cpu.executor.types import DTYPES, INTEGERS, SIGNED, bits_of, pack, unpack, unsigned
@@ -171,20 +171,25 @@ def _high_64_bits(a: Lanes, b: Lanes) -> Lanes:
 def _with_carry(
     site: Site, kind: str, count: int, terms: Callable[..., tuple[Lanes, Lanes]], subtracts: bool
 ) -> Step:
-    """The sum or difference of two terms. After a subtraction the flag is a borrow."""
+    """Add or subtract two terms.
+
+    A GPU computes `a - b` as `a + ~b + 1`, and keeps the carry of that sum. So after a subtraction the flag
+    is set if there was *no* borrow, which shows when a chain mixes additions and subtractions.
+    """
+    if bits_of(kind) < 32 or kind in _PAIRS:
+        raise InvalidError(f"the carry flag works with 32-bit and 64-bit integers, not with .{kind}")
     target, *operands = site.operands(1 + count)
     readers = [site.read(operand, kind) for operand in operands]
-    carry_in = site.read(CARRY if site.opcode.endswith("c") else 0, "pred")
+    carry_in = site.read(CARRY if site.opcode.endswith("c") else int(subtracts), "pred")
     write = site.write(target, kind)
     carry_out = site.write(CARRY, "pred") if site.flag("cc") else None
 
     def step(wave: Wave) -> None:
         a, b = map(unsigned, terms(*[read(wave) for read in readers]))
         carry = carry_in(wave)
-        result = a - b - carry if subtracts else a + b + carry
+        result = a + (~b if subtracts else b) + carry
         write(wave, result)
         if carry_out:
-            smaller, larger = (a, b) if subtracts else (result, a)
-            carry_out(wave, (smaller < larger) | (carry & (smaller == larger)))
+            carry_out(wave, (result < a) | (carry & (result == a)))
 
     return step

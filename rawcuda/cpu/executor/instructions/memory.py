@@ -65,6 +65,8 @@ def _store(site: Site) -> Step:
     target, source, *_policy = site.operands(2, 3)
     site.option("volatile", *ORDERS)
     kind, count = _shape(site)
+    if "const" in site.unread:
+        raise InvalidError("'st' cannot write to the .const state space")
     space, base, offset = site.address(target, space_of(site))
     _skip_hints(site)
     readers = [site.read(element, kind, wider=True) for element in site.elements(source, count)]
