@@ -1,4 +1,8 @@
-"""The `rawcuda` command. Each subcommand is a module with `configure(parser)` and `run(arguments)`."""
+"""The `rawcuda` command.
+
+Each subcommand is a module. Its docstring is its help text, `configure(parser)` adds its arguments, and
+`run(arguments)` carries it out and may return an exit status.
+"""
 
 from __future__ import annotations
 
@@ -10,7 +14,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import rawcuda
-from rawcuda.cli import debug, demo, doctor, inspect, keep, options, path, run, serve, words
+from rawcuda.cli import debug, demo, doctor, inspect, keep, options, path, run, serve, values
 
 _COMMANDS = [demo, doctor, inspect, run, debug, keep, serve, path]
 
@@ -53,7 +57,7 @@ def _parse(argv: Sequence[str]) -> argparse.Namespace:
         subparser.set_defaults(run=command.run)
         command.configure(subparser)
     if argv and argv[0] == "run":
-        argv = [*map(words.escape_negative_number, argv)]
+        argv = [*map(values.escape_negative_number, argv)]
     arguments, others = parser.parse_known_args(argv)
     # argparse leaves over the kernel arguments that follow an option.
     if unknown := [word for word in others if word.startswith("--") or "values" not in arguments]:

@@ -20,29 +20,39 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--guard-pages",
         action="store_true",
-        help="end each allocation against unmapped addresses, for cubins",
+        help="put unmapped memory right after each allocation, which also catches overruns in cubins",
     )
     parser.add_argument(
-        "--guard-alignment", type=int, metavar="BYTES", help="keep guarded allocations this aligned"
+        "--guard-alignment",
+        type=int,
+        metavar="BYTES",
+        help="the alignment of allocations under --guard-pages",
     )
     parser.add_argument(
-        "--quarantine-bytes", type=int, metavar="BYTES", help="how much freed memory to hold back"
+        "--quarantine-bytes",
+        type=int,
+        metavar="BYTES",
+        help="how much freed memory to withhold from reuse, to catch use after free",
     )
     parser.add_argument(
-        "--no-check-kernels", dest="check_kernels", action="store_false", help="leave PTX as it is"
+        "--no-check-kernels",
+        dest="check_kernels",
+        action="store_false",
+        help="do not add bounds checks to PTX",
     )
     parser.add_argument(
-        "--no-leak-report", dest="leak_report", action="store_false", help="say nothing at exit"
+        "--no-leak-report", dest="leak_report", action="store_false", help="do not report leaks at exit"
     )
     parser.add_argument("--trace", action="store_true", help="print each driver call")
     parser.add_argument(
-        "-m", dest="is_module", action="store_true", help="the program is a module, as for python -m"
+        "-m", dest="is_module", action="store_true", help="run a module by name, as python -m does"
     )
     parser.add_argument("program", metavar="SCRIPT.py")
-    parser.add_argument("rest", metavar="ARGS", nargs=argparse.REMAINDER, help="the program's own")
+    parser.add_argument("rest", metavar="ARGS", nargs=argparse.REMAINDER, help="the program's arguments")
 
 
 def run(arguments: argparse.Namespace) -> None:
+    """Replace this process with Python running the program, with RAWCUDA_DEBUG set from the options."""
     from rawcuda.debug.mode.options import Options
 
     if not arguments.is_module:

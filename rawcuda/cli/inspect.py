@@ -20,7 +20,7 @@ from rawcuda.ptx.parser import describe
 from rawcuda.ptx.source import ELF_MAGIC, Source
 from rawcuda.ptx.variables import IDENTIFIER
 
-FORMAT = 1
+JSON_FORMAT = 1
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -34,40 +34,47 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     _, data = read_source(image_at(arguments.file, None))
     image = identify(arguments.file.name, data)
-    report = {"format": FORMAT, **(_of_binary(image) if isinstance(image, Binary) else _of_ptx(image))}
-    report["loading"] = _loading(arguments, data)
+    report = {
+        "format": JSON_FORMAT,
+        **(_binary_report(image) if isinstance(image, Binary) else _ptx_report(image)),
+    }
+    report["loading"] = _try_loading(arguments, data)
     if arguments.json:
         print(json.dumps(report, indent=2))
-        return
-    print(f"{options.printable(image.name)}: {report['kind']}")
+    else:
+        _print_report(image.name, report)
+
+
+def _print_report(name: str, report: dict[str, Any]) -> None:
+    print(f"{options.printable(name)}: {report['kind']}")
     for heading, row in [("kernels", _kernel_row), ("globals", _global_row)]:
         members = report[heading]
-        remark = " they are compressed, and cannot be listed" if members is None else " none" * (not members)
-        print(f"{heading}:{remark}")
+        if members is None:
+            print(f"{heading}: they are compressed, and cannot be listed")
+        else:
+            print(f"{heading}:" if members else f"{heading}: none")
         options.print_table([[*map(options.printable, row(member))] for member in members or ()], "  ")
     driver, loads, problem = report["loading"].values()
-    print(
-        f"{driver} can load it"
-        if loads
-        else f"{driver} cannot load it: {problem}"
-        if driver
-        else f"not tried: {problem}"
-    )
+    if not driver:
+        print(f"not tried: {problem}")
+    else:
+        print(f"{driver} can load it" if loads else f"{driver} cannot load it: {problem}")
 
 
-def _of_ptx(source: Source) -> dict[str, Any]:
+def _ptx_report(source: Source) -> dict[str, Any]:
     description = describe(source)
-    # Debug sections name them all.
+    # Debug sections mention every global, so they are left out. A used global has a second mention besides
+    # its declaration.
     mentions = Counter(re.findall(IDENTIFIER, source.code.partition(".section")[0]))
     return {
         "kind": "PTX {}.{} for {}".format(*description.version, ", ".join(description.target)),
         "kernels": [
-            _kernel(symbol, kernel)
+            _kernel_report(symbol, kernel)
             for symbol, kernel in description.kernels.by_symbol.items()
             if kernel.has_body
         ],
         "globals": [
-            _global(variable.name, variable.nbytes)
+            _global_report(variable.name, variable.nbytes)
             | {
                 "type": f".{variable.space} .{variable.type}"
                 + "".join(f"[{n or ''}]" for n in variable.shape),
@@ -78,15 +85,18 @@ def _of_ptx(source: Source) -> dict[str, Any]:
     }
 
 
-def _of_binary(image: Binary) -> dict[str, Any]:
+def _binary_report(image: Binary) -> dict[str, Any]:
     return {
         "kind": "a cubin" if image.data.startswith(ELF_MAGIC) else "a fatbin",
-        "kernels": image.kernels and [_kernel(symbol, None) for symbol in image.kernels],
-        "globals": None if image.variables is None else [_global(*pair) for pair in image.variables.items()],
+        "kernels": image.kernels and [_kernel_report(symbol, None) for symbol in image.kernels],
+        "globals": None
+        if image.variables is None
+        else [_global_report(*pair) for pair in image.variables.items()],
     }
 
 
-def _kernel(symbol: str, declared: Function | None) -> dict[str, Any]:
+def _kernel_report(symbol: str, declared: Function | None) -> dict[str, Any]:
+    """Describe a kernel by the C++ types in its mangled name, or else by its PTX declaration, if any."""
     name = source_name(symbol)
     parameters = name.parameters
     if parameters is None and declared:
@@ -99,7 +109,7 @@ def _kernel(symbol: str, declared: Function | None) -> dict[str, Any]:
     }
 
 
-def _global(symbol: str, nbytes: int | None) -> dict[str, Any]:
+def _global_report(symbol: str, nbytes: int | None) -> dict[str, Any]:
     return {
         "name": source_name(symbol).short,
         "symbol": symbol,
@@ -119,7 +129,8 @@ def _global_row(variable: dict[str, Any]) -> list[str]:
     return [variable["name"], size, variable["type"] or "", remark]
 
 
-def _loading(arguments: argparse.Namespace, data: bytes) -> dict[str, Any]:
+def _try_loading(arguments: argparse.Namespace, data: bytes) -> dict[str, Any]:
+    """Report whether the driver loads the image. `loads` is None if there is no driver to ask."""
     try:
         ctx = rawcuda.Context(arguments.device, driver=arguments.driver)
     except (rawcuda.DriverError, rawcuda.CudaError) as error:

@@ -1,4 +1,4 @@
-""".npy files to and from the device, a piece at a time."""
+"""Copies .npy files to and from the device in pieces, so that a file may be larger than host memory."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ from rawcuda.core.values import Array
 from rawcuda.errors import ArgumentError
 
 PIECE_BYTES = 256 << 20
-QUIET_SECONDS = 0.5
+QUIET_SECONDS = 0.5  # A transfer shows its progress only after this long.
 
 _MAX_HEADER_BYTES = 1 << 16
 _DATA_ALIGNMENT = 64
@@ -40,11 +40,13 @@ def open_array(path: Path) -> tuple[Array, Order]:
     except OSError as error:
         raise OSError(error.errno, error.strerror, os.fspath(path)) from None
     except Exception as error:  # A damaged header raises whatever Python's parser or NumPy happens to.
-        raise ArgumentError(f"{name} is no whole .npy file of plain data: {_fault(path, error)}") from None
+        raise ArgumentError(
+            f"{name} is no whole .npy file of plain data: {_describe_problem(path, error)}"
+        ) from None
     return np.asarray(array), "C" if array.flags.c_contiguous else "F"
 
 
-def _fault(path: Path, error: Exception) -> str:
+def _describe_problem(path: Path, error: Exception) -> str:
     """Say what is wrong with a file that NumPy could not map."""
     with path.open("rb") as file:
         start = file.read(len(np.lib.format.MAGIC_PREFIX))
@@ -56,18 +58,19 @@ def _fault(path: Path, error: Exception) -> str:
         return "it is cut short, with less data than its header declares"
     if "Python objects" in str(error):
         return "it holds pickled Python objects; save an array of numbers"
-    return f"its header is damaged ({printable(str(error).partition(chr(10))[0][:120])})"
+    first_line, _, _ = str(error).partition("\n")
+    return f"its header is damaged ({printable(first_line[:120])})"
 
 
 def upload(target: Buffer, array: Array, title: str) -> None:
-    """Into a buffer with no gaps, of the array's shape and order."""
-    ours, theirs = _flat(target), array.reshape(-1, order=target._layout.order)
-    for piece in _pieces(ours, title):
-        ours[piece].write(theirs[piece])
+    """Copy an array into a contiguous buffer of the same shape and order. `title` labels the progress."""
+    flat_target, flat_array = _flat(target), array.reshape(-1, order=target._layout.order)
+    for piece in _pieces(flat_target, title):
+        flat_target[piece].write(flat_array[piece])
 
 
 def download(source: Buffer, file: IO[bytes], title: str) -> None:
-    """From a buffer with no gaps."""
+    """Write a contiguous buffer to a file in the .npy format. `title` labels the progress."""
     file.write(_header(source))
     flat = _flat(source)
     for piece in _pieces(flat, title):
@@ -115,6 +118,7 @@ def _header(buffer: Buffer) -> bytes:
 
 
 def shown_size(nbytes: int) -> str:
+    """Return a size as people read it, such as `96 B` or `4.7 KiB`."""
     power = min(max(nbytes.bit_length() - 1, 0) // 10, 4)
     return f"{nbytes / 1024**power:.1f} {'KMGT'[power - 1]}iB" if power else f"{nbytes} B"
 
@@ -124,7 +128,7 @@ def _flat(buffer: Buffer) -> Buffer:
 
 
 def _pieces(flat: Buffer, title: str) -> Iterator[slice]:
-    """On a terminal, a long transfer shows its progress."""
+    """Yield slices that cover a flat buffer, and show the progress of a long transfer on a terminal."""
     step, start, has_shown = max(PIECE_BYTES // flat.dtype.itemsize, 1), time.monotonic(), False
     try:
         for first in range(0, len(flat), step):

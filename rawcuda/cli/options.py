@@ -1,4 +1,4 @@
-"""Options that several commands have."""
+"""The options and the printing functions that several commands share."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ def add_driver(parser: argparse.ArgumentParser, default: str = "auto") -> None:
         "--driver",
         choices=DRIVERS,
         default=os.environ.get("RAWCUDA_DRIVER") or default,
-        help=f"by default RAWCUDA_DRIVER, or else {default}; auto is a GPU if there is one, else the CPU",
+        help=f"auto uses a GPU if there is one, or else the CPU (default: RAWCUDA_DRIVER, or {default})",
     )
 
 
@@ -32,7 +32,7 @@ def add_json(parser: argparse.ArgumentParser) -> None:
 
 
 def chosen_driver(arguments: argparse.Namespace) -> rawcuda.raw.Driver:
-    """When the choice was left to us, say what it was."""
+    """Load the driver that --driver names. For `auto`, say on standard error which one that is."""
     driver = rawcuda.raw.load(arguments.driver).driver
     if arguments.driver == "auto":
         print(f"rawcuda: using {driver.location}", file=sys.stderr)
@@ -40,10 +40,11 @@ def chosen_driver(arguments: argparse.Namespace) -> rawcuda.raw.Driver:
 
 
 def add_debug(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--debug", action="store_true", help="check every access of the kernels")
+    parser.add_argument("--debug", action="store_true", help="check every memory access of the kernels")
 
 
 def open_context(arguments: argparse.Namespace) -> rawcuda.Context:
+    """Open the context that --device, --driver and, if the command has it, --debug ask for."""
     driver = chosen_driver(arguments)
     if getattr(arguments, "debug", False):
         driver = rawcuda.debug.Debugger(driver)
@@ -51,7 +52,7 @@ def open_context(arguments: argparse.Namespace) -> rawcuda.Context:
 
 
 def printable(text: str) -> str:
-    """A name may have anything in it, such as a terminal's escape codes."""
+    """Return a user's text as it is, or quoted if it has a line break, an escape code or outer spaces."""
     return text if text.isprintable() and text == text.strip() else repr(text)
 
 
@@ -60,6 +61,7 @@ def print_error(problem: object) -> None:
 
 
 def print_table(rows: Sequence[Sequence[str]], indent: str = "") -> None:
+    """Print rows of equal length in left-aligned columns."""
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     for row in rows:
         print(indent + "  ".join(map(str.ljust, row, widths)).rstrip())

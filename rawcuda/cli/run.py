@@ -16,11 +16,12 @@ from typing import IO, Any
 import numpy as np
 
 import rawcuda
-from rawcuda.cli import npy, options, words
+from rawcuda.cli import npy, options
+from rawcuda.cli.values import VALUE_HELP, parse_assignment, parse_dimensions, parse_value
 from rawcuda.errors import ArgumentError
 from rawcuda.nvrtc import image_at
 
-FORMAT = 1
+JSON_FORMAT = 1
 
 _EXAMPLE = """
 For example:
@@ -28,32 +29,40 @@ For example:
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.formatter_class, parser.epilog = argparse.RawDescriptionHelpFormatter, f"{words.FORMS}\n{_EXAMPLE}"
+    parser.formatter_class = argparse.RawDescriptionHelpFormatter
+    parser.epilog = f"{VALUE_HELP}\n{_EXAMPLE}"
     add = parser.add_argument
     add("file", metavar="FILE", type=Path, help="PTX, a cubin, a fatbin or, with NVRTC, a .cu file")
     add("kernel", metavar="KERNEL")
     add("values", metavar="VALUE", nargs="*", default=[], help="the kernel's arguments")
     size = parser.add_mutually_exclusive_group()
-    size.add_argument("--grid", type=words.dimensions, metavar="X[xY[xZ]]", help="default: 1")
-    size.add_argument("--elements", type=int, metavar="N", help="have at least N threads")
-    add("--block", type=words.dimensions, metavar="X[xY[xZ]]", help="default: 1, or with --elements the best")
-    add("--shared-bytes", type=int, default=0, metavar="N", help="dynamic shared memory")
+    size.add_argument(
+        "--grid", type=parse_dimensions, metavar="X[xY[xZ]]", help="the number of blocks (default: 1)"
+    )
+    size.add_argument("--elements", type=int, metavar="N", help="choose a grid with at least N threads")
+    add(
+        "--block",
+        type=parse_dimensions,
+        metavar="X[xY[xZ]]",
+        help="the threads in a block (default: 1, or with --elements the size of highest occupancy)",
+    )
+    add("--shared-bytes", type=int, default=0, metavar="N", help="the bytes of dynamic shared memory")
     add(
         "--types",
         metavar="TEXT",
         help='the C++ parameters of an extern "C" kernel, such as "float* x, int n"',
     )
-    each: dict[str, Any] = {"type": words.assignment, "action": "append", "default": []}
-    add("--set", metavar="GLOBAL=VALUE", help="write a global", **each)
-    add("--point", metavar="GLOBAL=VALUE", help="point a global at a buffer", **each)
+    repeatable: dict[str, Any] = {"type": parse_assignment, "action": "append", "default": []}
+    add("--set", metavar="GLOBAL=VALUE", help="write a global", **repeatable)
+    add("--point", metavar="GLOBAL=VALUE", help="point a global at a buffer", **repeatable)
     add(
         "--save",
         metavar="WHAT=FILE.npy",
-        help="save argument number WHAT, from 1, or a global or its --point target",
-        **each,
+        help="save an argument (WHAT is its number, from 1) or a global (WHAT is its name)",
+        **repeatable,
     )
     add("--repeat", type=int, default=1, metavar="N", help="launch N times")
-    add("--timeout", type=float, metavar="SECONDS", help="give up on a kernel that does not end")
+    add("--timeout", type=float, metavar="SECONDS", help="fail if the launches take longer than this")
     options.add_debug(parser)
     options.add_device(parser)
     options.add_json(parser)
@@ -66,14 +75,14 @@ def run(arguments: argparse.Namespace) -> None:
         module = ctx.load(image_at(arguments.file, ctx.device))
         kernel = module.kernels[arguments.kernel]
         kernel = kernel.typed(arguments.types) if arguments.types else kernel
-        values = [words.value_of(word, ctx, uploads=True) for word in arguments.values]
+        values = [parse_value(word, ctx, on_device=True) for word in arguments.values]
         for name, word in arguments.set:
-            module.globals[name].write(words.value_of(word, ctx, uploads=False))
+            module.globals[name].write(parse_value(word, ctx, on_device=False))
         targets = {}
         for name, word in arguments.point:
-            targets[module.globals[name]] = target = words.value_of(word, ctx, uploads=True)
+            targets[module.globals[name]] = target = parse_value(word, ctx, on_device=True)
             module.globals[name].point_to(target)
-        results = [_result(what, values, module, targets) for what, _ in arguments.save]
+        results = [_find_result(what, values, module, targets) for what, _ in arguments.save]
 
         milliseconds = _launch(ctx, kernel, values, arguments) / arguments.repeat
         with ExitStack() as outputs:  # No file is replaced until all of them have been written.
@@ -84,17 +93,16 @@ def run(arguments: argparse.Namespace) -> None:
 
     if arguments.json:
         report = {"kernel": kernel.signature, "launches": arguments.repeat, "milliseconds_each": milliseconds}
-        print(json.dumps({"format": FORMAT, **report, "saved": [*map(str, paths)]}, indent=2))
+        print(json.dumps({"format": JSON_FORMAT, **report, "saved": [*map(str, paths)]}, indent=2))
     else:
-        print(
-            f"{kernel.signature}: {milliseconds:.4g} ms"
-            + f" each, over {arguments.repeat:,} launches" * (arguments.repeat > 1)
-        )
+        each = f" each, over {arguments.repeat:,} launches" if arguments.repeat > 1 else ""
+        print(f"{kernel.signature}: {milliseconds:.4g} ms{each}")
 
 
 def _launch(
     ctx: rawcuda.Context, kernel: rawcuda.Kernel, values: list[Any], arguments: argparse.Namespace
 ) -> float:
+    """Launch the kernel --repeat times, wait for it, and return the device's total time in milliseconds."""
     size: dict[str, Any] = {"elements": arguments.elements, "block": arguments.block}
     if arguments.elements is None:
         size = {"grid": arguments.grid or 1, "block": arguments.block or 1}
@@ -138,12 +146,12 @@ def _check_options(arguments: argparse.Namespace, paths: list[Path]) -> None:
     if arguments.timeout is not None and not arguments.timeout >= 0:
         raise ArgumentError(f"--timeout takes 0 or more seconds, got {arguments.timeout:g}")
     if len(set(map(os.path.realpath, paths))) < len(paths):
-        raise ArgumentError("--save names one file twice")
+        raise ArgumentError("--save names one file twice; give each result its own file")
     for path in paths:
         npy.check_replaceable(path)
 
 
-def _result(
+def _find_result(
     what: str, values: list[Any], module: rawcuda.Module, targets: dict[rawcuda.Global, Any]
 ) -> rawcuda.Buffer | rawcuda.Global:
     """Return what `--save WHAT=` names. Call this before the launch, so that a mistake changes nothing."""
@@ -155,7 +163,7 @@ def _result(
     value = values[int(what) - 1] if 0 < int(what) <= len(values) else None
     if type(value) is not rawcuda.Buffer:
         raise ArgumentError(
-            f"--save {what}: argument {what} is no buffer of numbers, of the {len(values)} given"
+            f"--save {what}: argument {what} is no buffer of numbers; the kernel was given {len(values)}"
         )
     return value
 

@@ -1,4 +1,4 @@
-"""Hold a context, and answer JSON-RPC 2.0 on standard input and output until the parent process ends."""
+"""Open a context, and answer JSON-RPC 2.0 on standard input and output until the parent process ends."""
 
 from __future__ import annotations
 
@@ -15,6 +15,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
+    # The import is here so that the other commands start without loading the server.
     from rawcuda.server.process import serve
 
     serve(partial(options.open_context, arguments))
