@@ -1,1 +1,1 @@
-"""`rawcuda serve`: a context for programs in any language. docs/serve.md describes the protocol."""
+"""`rawcuda serve`, which lets a program in any language use a GPU. docs/serve.md describes the protocol."""

@@ -1,4 +1,7 @@
-"""Messages on a pipe: a line of JSON. If a line `#N` comes before it, N bytes of data come after."""
+"""Reads and writes messages on a pipe.
+
+A message is one line of JSON. If the line `#N` comes before it, N bytes of binary data come after it.
+"""
 
 from __future__ import annotations
 
@@ -10,45 +13,52 @@ import numpy as np
 
 from rawcuda.core.values import Array
 
-MOST_LINE_BYTES = 1 << 20
-MOST_DATA_BYTES = 1 << 38
+MAX_LINE_BYTES = 1 << 20
+MAX_DATA_BYTES = 1 << 38
 
 PARSE_ERROR, INVALID_REQUEST = -32700, -32600
 
 
 class ProtocolError(Exception):
+    """A request that breaks the protocol. `code` is its JSON-RPC error code."""
+
     def __init__(self, code: int, text: str) -> None:
         super().__init__(text)
         self.code = code
 
 
 class Message(NamedTuple):
+    """A decoded line of JSON, and the binary data that goes with it, as an array of uint8."""
+
     content: Any
-    data: Array | None = None  # bytes
+    data: Array | None = None
 
 
 def read(pipe: IO[bytes]) -> Message:
-    """Raises EOFError at the end. After a ProtocolError the next message can be read."""
-    line, data = _line(pipe), None
+    """Return the next message, or raise EOFError at the end of the input.
+
+    A bad message raises ProtocolError. It is skipped whole, so the caller can go on to read the next.
+    """
+    line, data = _read_line(pipe), None
     if line.startswith(b"#"):
-        if not re.fullmatch(rb"#[0-9]{1,15}", line) or (nbytes := int(line[1:])) > MOST_DATA_BYTES:
+        if not re.fullmatch(rb"#[0-9]{1,15}", line) or (nbytes := int(line[1:])) > MAX_DATA_BYTES:
             raise ProtocolError(
-                PARSE_ERROR, f"a line that begins with # gives up to {MOST_DATA_BYTES:,} bytes of data"
+                PARSE_ERROR, f"a line that begins with # gives up to {MAX_DATA_BYTES:,} bytes of data"
             )
         try:
-            line = _line(pipe)
+            line = _read_line(pipe)
         except ProtocolError:
             _skip(pipe, nbytes)
             raise
         try:
-            data = _data(pipe, nbytes)
+            data = _read_data(pipe, nbytes)
         except MemoryError:
             _skip(pipe, nbytes)
             raise ProtocolError(
                 INVALID_REQUEST, f"the server has no room for {nbytes:,} bytes of data"
             ) from None
     try:
-        return Message(json.loads(line.decode(), parse_constant=_no_constant), data)
+        return Message(json.loads(line.decode(), parse_constant=_refuse_constant), data)
     except (ValueError, RecursionError) as error:
         raise ProtocolError(PARSE_ERROR, f"the line is not JSON in UTF-8: {error}") from None
 
@@ -62,14 +72,14 @@ def write(pipe: IO[bytes], message: Message) -> None:
     pipe.flush()
 
 
-def _line(pipe: IO[bytes]) -> bytes:
-    """The next that is not blank."""
-    while line := pipe.readline(MOST_LINE_BYTES + 1):
-        if len(line) > MOST_LINE_BYTES:
+def _read_line(pipe: IO[bytes]) -> bytes:
+    """Return the next line that is not blank, without a byte order mark or surrounding white space."""
+    while line := pipe.readline(MAX_LINE_BYTES + 1):
+        if len(line) > MAX_LINE_BYTES:
             while line and not line.endswith(b"\n"):
-                line = pipe.readline(MOST_LINE_BYTES)
+                line = pipe.readline(MAX_LINE_BYTES)
             raise ProtocolError(
-                INVALID_REQUEST, f"a line has at most {MOST_LINE_BYTES:,} bytes; send arrays as data"
+                INVALID_REQUEST, f"a line has at most {MAX_LINE_BYTES:,} bytes; send arrays as data"
             )
         if line := line.removeprefix(b"\xef\xbb\xbf").strip():
             return line
@@ -77,16 +87,18 @@ def _line(pipe: IO[bytes]) -> bytes:
 
 
 def _skip(pipe: IO[bytes], nbytes: int) -> None:
-    for start in range(0, nbytes, MOST_LINE_BYTES):
-        _data(pipe, min(MOST_LINE_BYTES, nbytes - start))
+    """Discard this many bytes, in pieces that need little memory."""
+    for start in range(0, nbytes, MAX_LINE_BYTES):
+        _read_data(pipe, min(MAX_LINE_BYTES, nbytes - start))
 
 
-def _data(pipe: Any, nbytes: int) -> Array:
+def _read_data(pipe: Any, nbytes: int) -> Array:
     data = np.empty(nbytes, np.uint8)
     if pipe.readinto(data) < nbytes:
         raise EOFError
     return data
 
 
-def _no_constant(name: str) -> None:
+def _refuse_constant(name: str) -> None:
+    """Refuse NaN and Infinity, which Python's parser would accept although they are not JSON."""
     raise ValueError(f"JSON has no {name}; send such a value as hex")

@@ -1,23 +1,28 @@
-"""The server's methods. Their annotations are what requests are checked against."""
+"""The server's methods, which docs/serve.md describes. `rpc` checks requests against their annotations."""
 
 from __future__ import annotations
 
-import ast
-import contextlib
 import os
 from collections.abc import Callable
 from functools import cached_property
-from pathlib import Path
 from typing import Any, TypeVar
 
 import numpy as np
 
 import rawcuda
-from rawcuda.core.layout import Layout, Order
-from rawcuda.core.values import Array, array_of, blame, dtype_from_text, dtype_to_text
-from rawcuda.errors import ArgumentError, ClosedError, counted
+from rawcuda.core.values import Array, array_of, blame
+from rawcuda.errors import ArgumentError, ClosedError
 from rawcuda.keeper.entry import checked_name
 from rawcuda.nvrtc import image_at
+from rawcuda.server.conversions import (
+    dtype_name,
+    parse_data_dtype,
+    parse_dtype,
+    parse_order,
+    parse_path,
+    to_array,
+    to_message,
+)
 from rawcuda.server.framing import Message
 from rawcuda.server.timeouts import Deadline, LaunchThread
 
@@ -25,19 +30,22 @@ VERSION = 1
 METHODS: dict[str, Callable[..., Any]] = {}
 
 _Method = TypeVar("_Method", bound=Callable[..., Any])
-_Owner = TypeVar("_Owner", rawcuda.Buffer, rawcuda.Module)
-_MOST_HANDLE = 2**31 - 1
+_Object = TypeVar("_Object", rawcuda.Buffer, rawcuda.Module)
+_MAX_FIRST_HANDLE = 2**31 - 1
 
 
 def method(function: _Method) -> _Method:
+    """Make a method of `Session` callable by clients."""
     METHODS[function.__name__] = function
     return function
 
 
 class Session:
+    """One client's context, and the buffers and modules that it refers to by integer handles."""
+
     def __init__(self, open_context: Callable[[], rawcuda.Context]) -> None:
         self._open_context = open_context
-        self._owners: dict[int, rawcuda.Buffer | rawcuda.Module] = {}
+        self._objects: dict[int, rawcuda.Buffer | rawcuda.Module] = {}
         self._handles: dict[object, int] = {}  # This finds a buffer's handle by its allocation.
         self._first_handle = self._next_handle = 1
         self._launch_thread = LaunchThread()
@@ -52,20 +60,25 @@ class Session:
 
     @cached_property
     def ctx(self) -> rawcuda.Context:
-        """Made on first use, so that the client is told if there can be none."""
+        """The context. It is opened by the first request, so that a failure becomes that request's reply."""
         return self._open_context()
 
     @property
-    def is_ruined(self) -> bool:
+    def has_context(self) -> bool:
+        return "ctx" in vars(self)
+
+    @property
+    def has_faulted(self) -> bool:
         """Whether a kernel has faulted, after which only a new server can work."""
-        return "ctx" in vars(self) and bool(self.ctx.device._cu._failures.first_fault)
+        return self.has_context and bool(self.ctx.device._cu._failures.first_fault)
 
     @method
     def hello(self, version: int = VERSION, first_handle: int = 1) -> dict[str, Any]:
+        """Check the protocol's version, and set the first handle unless one has been given out already."""
         if version != VERSION:
             raise ArgumentError(f"this server speaks version {VERSION} of the protocol, not {version}")
-        if first_handle > _MOST_HANDLE:
-            raise ArgumentError(f"first_handle is at most {_MOST_HANDLE}")
+        if first_handle > _MAX_FIRST_HANDLE:
+            raise ArgumentError(f"first_handle must be at most {_MAX_FIRST_HANDLE}, got {first_handle}")
         device = self.ctx.device
         if self._next_handle == self._first_handle:
             self._first_handle = self._next_handle = max(first_handle, self._next_handle)
@@ -80,14 +93,14 @@ class Session:
     def load(self, path: str | None = None, data: Array | None = None) -> dict[str, Any]:
         if (path is None) == (data is None):
             raise ArgumentError("load takes either a path or data")
-        source = data.tobytes() if data is not None else image_at(_path(path or ""), self.ctx.device)
+        source = data.tobytes() if data is not None else image_at(parse_path(path or ""), self.ctx.device)
         return {"module": self._add(self.ctx.load(source))}
 
     @method
     def alloc(self, shape: list[Any], dtype: str, order: str = "C", pitched: bool = False) -> dict[str, Any]:
-        buffer = self.ctx.alloc(shape, _dtype(dtype), order=_order(order), pitched=pitched)
+        buffer = self.ctx.alloc(shape, parse_dtype(dtype), order=parse_order(order), pitched=pitched)
         buffer.fill(np.zeros((), buffer.dtype))
-        return self._described(buffer)
+        return self._describe(buffer)
 
     @method
     def upload(
@@ -99,31 +112,34 @@ class Session:
         device_order: str | None = None,
         pitched: bool = False,
     ) -> dict[str, Any]:
-        array = _array(data, shape, dtype, order)
-        return self._described(self.ctx.upload(array, order=_order(device_order or order), pitched=pitched))
+        array = to_array(data, shape, dtype, order)
+        return self._describe(
+            self.ctx.upload(array, order=parse_order(device_order or order), pitched=pitched)
+        )
 
     @method
     def write(self, data: Array, buffer: int, shape: list[Any], dtype: str, order: str = "C") -> None:
-        target, array = self._plain(buffer), _array(data, shape, dtype, order)
-        # Some languages have no arrays of one axis.
-        is_alike = [n for n in array.shape if n != 1] == [n for n in target.shape if n != 1]
-        target.write(array.reshape(target.shape) if is_alike else array)
+        target, array = self._array_buffer(buffer), to_array(data, shape, dtype, order)
+        # Axes of length 1 are ignored, since languages such as Octave give every array at least two axes.
+        has_same_axes = [n for n in array.shape if n != 1] == [n for n in target.shape if n != 1]
+        target.write(array.reshape(target.shape) if has_same_axes else array)
 
     @method
     def download(self, buffer: int, order: str = "C") -> Message:
-        return _with_data(order=_order(order), array=self._plain(buffer).download())
+        data_order = parse_order(order)
+        return to_message(self._array_buffer(buffer).download(), data_order)
 
     @method
     def lookup(self, address: int | float) -> dict[str, Any]:
         found = self.ctx.lookup(address)
-        return self._described(found, self._handles.get(found._resource))
+        return self._describe(found, self._handles.get(found._resource))
 
     @method
     def free(self, handle: int) -> None:
-        owner = self._owner(handle)
-        del self._owners[handle]
-        self._handles.pop(owner._resource, None)
-        owner.close()
+        item = self._object(handle)
+        del self._objects[handle]
+        self._handles.pop(item._resource, None)
+        item.close()
 
     @method
     def set_global(
@@ -145,9 +161,9 @@ class Session:
         offset: int | None = None,
     ) -> Message:
         value = self._global(module, name).read(
-            None if dtype is None else _dtype(dtype), shape, offset=offset
+            None if dtype is None else parse_dtype(dtype), shape, offset=offset
         )
-        return _with_data(np.asarray(value), "C")
+        return to_message(np.asarray(value), "C")
 
     @method
     def point_to(self, module: int, name: str, buffer: int | None, offset: int | None = None) -> None:
@@ -167,7 +183,8 @@ class Session:
         wait: bool = True,
         timeout: int | float | None = None,
     ) -> None:
-        values, size = [*map(self._value, args or ())], {} if elements is None else {"elements": elements}
+        values = [self._value(given) for given in args or ()]
+        size = {} if elements is None else {"elements": elements}
         kernels: Any = self._find(module, rawcuda.Module).kernels
 
         def queue() -> None:
@@ -182,6 +199,7 @@ class Session:
 
     @method
     def synchronize(self, timeout: int | float | None = None) -> None:
+        """Wait for the context's work. `call` has turned `timeout` into the deadline."""
         self._deadline.wait(self.ctx.synchronize)
 
     @method
@@ -192,7 +210,7 @@ class Session:
     @method
     def keep_get(self, name: str, read_only: bool = False) -> dict[str, Any]:
         checked_name(name)
-        return self._described(rawcuda.Keeper(self.ctx).get(name, read_only=read_only))
+        return self._describe(rawcuda.Keeper(self.ctx).get(name, read_only=read_only))
 
     @method
     def keep_drop(self, name: str) -> None:
@@ -203,26 +221,27 @@ class Session:
     def keep_names(self) -> list[str]:
         return rawcuda.Keeper(self.ctx).names()
 
-    def _add(self, owner: rawcuda.Buffer | rawcuda.Module) -> int:
+    def _add(self, item: rawcuda.Buffer | rawcuda.Module) -> int:
         handle, self._next_handle = self._next_handle, self._next_handle + 1
-        self._owners[handle] = owner
-        self._handles[owner._resource] = handle
+        self._objects[handle] = item
+        self._handles[item._resource] = handle
         return handle
 
-    def _owner(self, handle: object) -> rawcuda.Buffer | rawcuda.Module:
+    def _object(self, handle: object) -> rawcuda.Buffer | rawcuda.Module:
+        """Return the buffer or module that a handle names. Raise ClosedError if it is gone."""
         if type(handle) is not int or not 0 < handle < self._next_handle:
             raise ArgumentError(f"{handle!r:.60} is no handle that was given out")
-        if handle not in self._owners:
-            fate = "went with an earlier server" if handle < self._first_handle else "was freed"
-            raise ClosedError(f"handle {handle} {fate}")
-        return self._owners[handle]
+        if handle not in self._objects:
+            reason = "went with an earlier server" if handle < self._first_handle else "was freed"
+            raise ClosedError(f"handle {handle} {reason}")
+        return self._objects[handle]
 
-    def _find(self, handle: object, kind: type[_Owner]) -> _Owner:
-        if not isinstance(owner := self._owner(handle), kind):
-            raise ArgumentError(f"handle {handle} is {owner!r}, not a {kind.__name__.lower()}")
-        return owner
+    def _find(self, handle: object, kind: type[_Object]) -> _Object:
+        if not isinstance(item := self._object(handle), kind):
+            raise ArgumentError(f"handle {handle} is {item!r}, not a {kind.__name__.lower()}")
+        return item
 
-    def _plain(self, handle: int) -> rawcuda.Buffer:
+    def _array_buffer(self, handle: int) -> rawcuda.Buffer:
         if (buffer := self._find(handle, rawcuda.Buffer))._resource.contents:
             raise ArgumentError(f"handle {handle} is a tree, which only kernels and Python can read or write")
         return buffer
@@ -230,21 +249,23 @@ class Session:
     def _global(self, module: int, name: str) -> rawcuda.Global:
         return self._find(module, rawcuda.Module).globals[name]
 
-    def _described(self, buffer: rawcuda.Buffer, handle: int | None = None) -> dict[str, Any]:
-        layout = {"shape": buffer.shape, "dtype": _dtype_name(buffer.dtype), "strides": buffer.strides}
+    def _describe(self, buffer: rawcuda.Buffer, handle: int | None = None) -> dict[str, Any]:
+        """Return the reply for a buffer, and give it a new handle if it has none."""
+        layout = {"shape": buffer.shape, "dtype": dtype_name(buffer.dtype), "strides": buffer.strides}
         return {"buffer": handle or self._add(buffer), "address": buffer.address, **layout}
 
     def _value(self, given: Any) -> Any:
+        """Convert the JSON form of a kernel argument, or of a global's value, to what rawcuda takes."""
         match given:
             case {"buffer": handle}:
                 return self._find(handle, rawcuda.Buffer)
             case {"dtype": str(dtype), "value": int() | float() | list() as value}:
                 with blame(f"a value of {dtype}"):
-                    return array_of(value, _dtype(dtype))[()]
+                    return array_of(value, parse_dtype(dtype))[()]
             case {"hex": str(digits), **rest}:
                 try:
                     data = bytes.fromhex(digits)
-                    array = np.frombuffer(data, _dtype_as_sent(rest["dtype"])) if "dtype" in rest else None
+                    array = np.frombuffer(data, parse_data_dtype(rest["dtype"])) if "dtype" in rest else None
                 except ValueError as error:
                     raise ArgumentError(f"cannot read the hex value: {error}") from None
                 return data if array is None else array[0] if len(array) == 1 else array
@@ -253,46 +274,3 @@ class Session:
         raise ArgumentError(
             f'a value is a number, null, or has "buffer", "hex", or "dtype" and "value"; got {given!r:.60}'
         )
-
-
-def _dtype(text: object) -> np.dtype[Any]:
-    try:
-        return dtype_from_text(text)  # type: ignore[arg-type]
-    except Exception as error:  # NumPy and the parser of records raise many kinds
-        raise ArgumentError(f"{text!r:.60} is no dtype for a device: {error}") from None
-
-
-def _dtype_as_sent(text: Any) -> np.dtype[Any]:
-    """Return the dtype of bytes on the pipe. Unlike a device's, it keeps a byte order such as `>f4`."""
-    _dtype(text)
-    described: Any = ast.literal_eval(text) if text.startswith("[") else text
-    return np.lib.format.descr_to_dtype(described)
-
-
-def _path(text: str) -> Path:
-    with contextlib.suppress(UnicodeError):
-        if b"\0" not in os.fsencode(text):
-            return Path(text)
-    raise ArgumentError(f"the path {text!r:.60} has a character that no file name can have")
-
-
-def _dtype_name(dtype: np.dtype[Any]) -> str:
-    return dtype.name if dtype.kind in "biufc" else dtype_to_text(dtype)
-
-
-def _order(text: str) -> Any:
-    if text not in ("C", "F"):
-        raise ArgumentError(f'order is "C" or "F", got {text!r:.60}')
-    return text
-
-
-def _array(data: Array, shape: list[Any], dtype: str, order: str) -> Array:
-    layout = Layout.packed(shape, _dtype(dtype), _order(order))
-    if layout.nbytes != data.nbytes:
-        raise ArgumentError(f"{layout} is {counted(layout.nbytes, 'byte')}, but the data has {data.nbytes:,}")
-    return np.ndarray(layout.shape, _dtype_as_sent(dtype).base, data, order=layout.order)
-
-
-def _with_data(array: Array, order: Order) -> Message:
-    data = array.ravel(order).view(np.uint8)
-    return Message({"shape": array.shape, "dtype": _dtype_name(array.dtype)}, data)

@@ -273,14 +273,14 @@ def test_batches_notifications_and_lines_as_windows_writes_them(ctx):
 @only_cpu
 def test_data_that_is_cut_short_or_finds_no_room(ctx, monkeypatch):
     assert replies_to(ctx, b"#100\n{}\nabc") == []
-    real = framing._data
+    real = framing._read_data
 
     def short_of_memory(pipe, nbytes):
         if nbytes > 1 << 20:
             raise MemoryError
         return real(pipe, nbytes)
 
-    monkeypatch.setattr(framing, "_data", short_of_memory)
+    monkeypatch.setattr(framing, "_read_data", short_of_memory)
     refusal, answer = replies_to(ctx, b"#3000000\n" + request("hello") + bytes(3_000_000) + request("hello"))
     assert (refusal["error"]["message"], "result" in answer) == (
         "the server has no room for 3,000,000 bytes of data",
