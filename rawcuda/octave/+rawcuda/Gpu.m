@@ -1,5 +1,5 @@
 classdef Gpu < handle
-  % A GPU context in a process of its own, so that a bad kernel cannot take the workspace with it.
+  % A GPU context. It runs in a separate process, so a kernel that faults cannot crash Octave.
   %
   %   gpu = rawcuda.Gpu ();                 % or rawcuda.shared ()
   %   module = gpu.load ("vector.ptx");
@@ -8,15 +8,15 @@ classdef Gpu < handle
   %   y = gpu.download (x);
   %
   % A buffer is a struct with the fields buffer (its handle), address, shape, dtype and strides. It
-  % stays on the device until it is freed. Options are pairs of a name and a value.
-  % Gpu itself takes "driver", "device", "debug" and "python".
+  % stays on the device until it is freed. Options are given as pairs of a name and a value.
+  % The constructor's options are "driver", "device", "debug" and "python".
 
   properties (SetAccess = private)
-    device  % its name
+    device  % This is the device's name.
   end
 
   properties (Dependent, SetAccess = private)
-    handles  % The handles of the buffers and modules that have not been freed.
+    handles  % These are the handles of the buffers and modules that have not been freed.
   end
 
   properties (Access = private)
@@ -57,7 +57,8 @@ classdef Gpu < handle
     end
 
     function restart (self)
-      % Start a new server, as after a kernel that never ends. All handles go; kept entries stay.
+      % Replace the server with a new one, which is the only way to stop a kernel that never ends.
+      % All buffers and modules are lost, but kept entries stay.
       self.close ();
       self.server = rawcuda.Server (self.command);
       reply = self.server.ask ("hello", sprintf ('"version":1,"first_handle":%d', self.next_handle));
@@ -73,6 +74,7 @@ classdef Gpu < handle
     end
 
     function close (self)
+      % End the server, which frees all buffers and modules.
       if (! isempty (self.server))
         self.server.stop ();
       end
@@ -85,13 +87,14 @@ classdef Gpu < handle
     end
 
     function module = load (self, path)
-      % A module's handle, from a PTX, cubin, fatbin or .cu file.
+      % Load a PTX, cubin, fatbin or .cu file, and return the handle of the module.
       module = self.call ("load", ['"path":' jsonencode(make_absolute_filename (tilde_expand (path)))]).module;
-      self.remember (module);
+      self.register_handle (module);
     end
 
     function buffer = upload (self, array, varargin)
-      % It lands in column-major order, unless "device_order" is "C". "pitched" pads it.
+      % Copy an array into a new buffer. The buffer is column-major, unless the option "device_order"
+      % is "C". If "pitched" is true, its rows or columns are padded to the alignment of the device.
       for reserved = {"order", "shape", "dtype"}
         % The server would take these to describe the bytes on the pipe, and would misread the array.
         if (any (strcmp (varargin(1:2:end), reserved{1})))
@@ -100,38 +103,42 @@ classdef Gpu < handle
         end
       end
       [description, data] = describe (array);
-      buffer = self.adopt (self.call ("upload", [description named(varargin)], data));
+      buffer = self.register_buffer (self.call ("upload", [description options_json(varargin)], data));
     end
 
     function buffer = zeros (self, shape, type, varargin)
-      % `type` is a class, such as "single", or a NumPy dtype, such as "complex64".
-      params = ['"shape":' list(shape) ',"dtype":' jsonencode(dtype_of (type)) ',"order":"F"'];
-      buffer = self.adopt (self.call ("alloc", [params named(varargin)]));
+      % Allocate a buffer of zeros. `type` is a class, such as "single", or a NumPy dtype, such as
+      % "complex64". The options are "order" and "pitched".
+      params = ['"shape":' list_json(shape) ',"dtype":' jsonencode(dtype_of (type)) ',"order":"F"'];
+      buffer = self.register_buffer (self.call ("alloc", [params options_json(varargin)]));
     end
 
     function write (self, buffer, array)
+      % Copy an array into an existing buffer of the same shape and class.
       [description, data] = describe (array);
-      self.call ("write", [description ',"buffer":' handle_of(buffer)], data);
+      self.call ("write", [description ',"buffer":' handle_json(buffer)], data);
     end
 
     function array = download (self, buffer)
-      [result, data] = self.call ("download", ['"order":"F","buffer":' handle_of(buffer)]);
+      % Return the content of a buffer as an array, once all queued work has finished.
+      [result, data] = self.call ("download", ['"order":"F","buffer":' handle_json(buffer)]);
       array = array_of (result, data);
     end
 
     function buffer = lookup (self, address)
-      % The buffer that contains an address.
-      buffer = self.adopt (self.call ("lookup", ['"address":' encode(address)]));
+      % Return the buffer that contains a device address.
+      buffer = self.register_buffer (self.call ("lookup", ['"address":' encode(address)]));
     end
 
     function free (self, thing)
-      % A buffer or a module.
-      self.call ("free", ['"handle":' handle_of(thing)]);
-      self.is_live(str2double (handle_of (thing))) = false;
+      % Free a buffer or unload a module.
+      self.call ("free", ['"handle":' handle_json(thing)]);
+      self.is_live(str2double (handle_json (thing))) = false;
     end
 
     function set_global (self, module, name, value, varargin)
-      params = [place(module, name) named(varargin)];
+      % Write a global variable of a module. With the option "offset", in bytes, write a part of it.
+      params = [global_json(module, name) options_json(varargin)];
       if (isscalar (value))
         self.call ("set_global", [params ',"value":' encode(value)]);
       else
@@ -141,8 +148,8 @@ classdef Gpu < handle
     end
 
     function value = get_global (self, module, name, type)
-      % As its PTX type, or as a column of `type`.
-      params = place (module, name);
+      % Read a global variable as a column of its PTX type, or of `type` if that is given.
+      params = global_json (module, name);
       if (nargin > 3)
         params = [params ',"dtype":' jsonencode(dtype_of (type))];
       end
@@ -152,51 +159,57 @@ classdef Gpu < handle
     end
 
     function point_to (self, module, name, buffer, varargin)
-      % Store a buffer's address in a global, or null for [].
-      self.call ("point_to", [place(module, name) ',"buffer":' handle_of(buffer) named(varargin)]);
+      % Store a buffer's address in a global pointer. For [], store a null pointer.
+      self.call ("point_to", [global_json(module, name) ',"buffer":' handle_json(buffer) options_json(varargin)]);
     end
 
     function launch (self, module, kernel, args, varargin)
-      % `args` is a cell of buffers, numbers, and [] for null. The options are "grid", "block",
-      % "elements", "shared_bytes", "timeout", and "wait", which is true by default.
+      % Launch a kernel and wait for it, unless the option "wait" is false. `args` is a cell array of
+      % buffers, numbers, and [] for a null pointer. The other options are "grid", "block", "elements",
+      % "shared_bytes" and "timeout".
       if (! iscell (args))
         error ("rawcuda:ArgumentError", "rawcuda: a kernel's arguments go in a cell, such as {x, 2, n}");
       end
-      self.call ("launch", ['"module":' handle_of(module) ',"kernel":' jsonencode(kernel) ...
-                            ',"args":[' encode_all(args)(1:end - 1) "]" named(varargin)]);
+      self.call ("launch", ['"module":' handle_json(module) ',"kernel":' jsonencode(kernel) ...
+                            ',"args":[' encode_all(args)(1:end - 1) "]" options_json(varargin)]);
     end
 
     function synchronize (self, varargin)
-      self.call ("synchronize", named (varargin)(2:end));
+      % Wait for all queued work, or for at most the option "timeout", in seconds.
+      self.call ("synchronize", options_json (varargin)(2:end));
     end
 
     function keep_put (self, name, value, varargin)
-      % Keep a copy of a buffer or an array, for any later process. "replace" may be true.
+      % Store a copy of a buffer or an array in the keeper, where any later process can get it. If the
+      % name is in use, this is an error unless the option "replace" is true.
       if (! isstruct (value))
         value = self.upload (value);
         cleanup = onCleanup (@() self.free (value));
       end
-      self.call ("keep_put", ['"name":' jsonencode(name) ',"buffer":' handle_of(value) named(varargin)]);
+      self.call ("keep_put", ['"name":' jsonencode(name) ',"buffer":' handle_json(value) options_json(varargin)]);
     end
 
     function buffer = keep_get (self, name, varargin)
-      % "read_only" may be true.
-      buffer = self.adopt (self.call ("keep_get", ['"name":' jsonencode(name) named(varargin)]));
+      % Return a kept entry as a buffer, which cannot be written if the option "read_only" is true.
+      buffer = self.register_buffer (self.call ("keep_get", ['"name":' jsonencode(name) options_json(varargin)]));
     end
 
     function keep_drop (self, name)
+      % Remove an entry from the keeper.
       self.call ("keep_drop", ['"name":' jsonencode(name)]);
     end
 
     function names = keep_names (self)
+      % Return the names of the kept entries, as a column cell array.
       names = [cell(0, 1); self.call("keep_names", "")];
     end
   end
 
   methods (Access = private)
     function [result, data] = call (self, varargin)
+      % Send a request and return its result, or raise its error. After a fatal error, restart first.
       if (isempty (self.server))
-        error ("rawcuda:ClosedError", "rawcuda: this Gpu was closed; restart opens it again");
+        error ("rawcuda:ClosedError", "rawcuda: this Gpu was closed; call restart to open it again");
       end
       [reply, data] = self.server.ask (varargin{:});
       if (isempty (reply))
@@ -206,22 +219,23 @@ classdef Gpu < handle
         result = reply.result;
         return;
       end
-      aftermath = "";
+      addendum = "";
       if (reply.error.data.fatal)
-        aftermath = sprintf (".\nA new server has started. These handles are gone: %s. Kept entries are still there", ...
+        addendum = sprintf (".\nA new server has started. These handles are gone: %s. Kept entries are still there", ...
                              mat2str (reshape (self.handles, 1, [])));
         self.restart ();
       end
-      raise (reply.error, aftermath);
+      raise (reply.error, addendum);
     end
 
-    function buffer = adopt (self, buffer)
+    function buffer = register_buffer (self, buffer)
+      % Record the handle in a reply that describes a buffer, and turn its lists into row vectors.
       buffer.shape = buffer.shape(:)';
       buffer.strides = buffer.strides(:)';
-      self.remember (buffer.buffer);
+      self.register_handle (buffer.buffer);
     end
 
-    function remember (self, handle)
+    function register_handle (self, handle)
       if (handle >= self.next_handle)
         if (handle > numel (self.is_live))
           self.is_live(2 * handle) = false;
@@ -233,11 +247,12 @@ classdef Gpu < handle
   end
 end
 
-function raise (problem, aftermath)
-  error (["rawcuda:" problem.data.type], "rawcuda: %s%s", problem.message, aftermath);
+function raise (problem, addendum)
+  error (["rawcuda:" problem.data.type], "rawcuda: %s%s", problem.message, addendum);
 end
 
 function columns = pairs (options)
+  % Return the options as columns of a name and a value, for a loop to go over.
   if (mod (numel (options), 2) || ! iscellstr (options(1:2:end)))
     error ("rawcuda:ArgumentError", "rawcuda: options are pairs of a name and a value");
   end
@@ -247,11 +262,11 @@ function columns = pairs (options)
   end
 end
 
-function text = named (options)
-  % As further members of a JSON object.
+function text = options_json (options)
+  % Return the options as members of a JSON object, each with a comma before it.
   text = "";
   if (! isempty (options) && ! mod (numel (options), 2) && iscellstr (options(1:2:end)) ...
-      && all (are_plain (options(2:2:end))) && all (isfinite ([options{2:2:end}])))
+      && all (are_real_doubles (options(2:2:end))) && all (isfinite ([options{2:2:end}])))
     text = sprintf (',"%s":%.17g', options{:});
     return;
   end
@@ -271,11 +286,11 @@ function text = named (options)
   end
 end
 
-function text = place (module, name)
-  text = ['"module":' handle_of(module) ',"name":' jsonencode(name)];
+function text = global_json (module, name)
+  text = ['"module":' handle_json(module) ',"name":' jsonencode(name)];
 end
 
-function text = handle_of (thing)
+function text = handle_json (thing)
   if (isstruct (thing))
     thing = thing.buffer;
   end
@@ -288,19 +303,20 @@ function text = handle_of (thing)
   end
 end
 
-function text = list (lengths)
+function text = list_json (lengths)
   text = sprintf ("%.17g,", lengths);
   text = ["[" text(1:end - 1) "]"];
 end
 
-function answers = are_plain (values)
+function answers = are_real_doubles (values)
   answers = cellfun ("isclass", values, "double") & cellfun ("numel", values) == 1 & cellfun ("isreal", values);
 end
 
 function text = encode_all (args)
-  % Each with a comma after it. The usual ones take a single sprintf, since Octave is slow to make calls.
+  % Return kernel arguments as JSON, each with a comma after it. Function calls are slow in Octave, so
+  % if all are buffers or finite doubles, a single sprintf formats them.
   are_buffers = cellfun ("isclass", args, "struct");
-  numbers = [args{are_plain(args)}];
+  numbers = [args{are_real_doubles(args)}];
   if (! isempty (args) && numel (numbers) + nnz (are_buffers) == numel (args) ...
       && all (isfinite (numbers) & 1 ./ numbers != -Inf))
     values(! are_buffers) = numbers;
@@ -314,7 +330,8 @@ function text = encode_all (args)
 end
 
 function text = encode (value)
-  % A plain double has no type of its own, and converts to what the kernel declares.
+  % Return one value as JSON. A finite double is sent as a number, which the server converts to the
+  % type that the kernel declares. Other numbers are sent as bytes with a dtype, so none is rounded.
   if (isstruct (value))
     text = sprintf ('{"buffer":%d}', value.buffer);
   elseif (isempty (value))
@@ -323,7 +340,7 @@ function text = encode (value)
           && (value || ! signbit (value)))
     text = sprintf ("%.17g", value);
   elseif (numel (value) > 4096)
-    error ("rawcuda:ArgumentError", "rawcuda: an array is no argument; upload it, and pass the buffer");
+    error ("rawcuda:ArgumentError", "rawcuda: an array cannot be a kernel argument; upload it, and pass the buffer");
   else
     [~, data, dtype] = describe (value);
     text = sprintf ('{"dtype":"%s","hex":"%s"}', dtype, sprintf ("%02x", typecast (data(:), "uint8")));
@@ -331,20 +348,20 @@ function text = encode (value)
 end
 
 function [description, data, dtype] = describe (array)
-  % `data` is real, and has the bytes that the device should get.
+  % Return the JSON members that describe an array, and a real array with the bytes for the device.
   if (! (isnumeric (array) || islogical (array)) || issparse (array))
     error ("rawcuda:ArgumentError", "rawcuda: only a full numeric or logical array can go to a device, not %s", ...
            ifelse (issparse (array), "a sparse one", ["a " class(array)]));
   end
   dtype = dtype_of (class (array));
-  data = full (array);  % a range or a diagonal matrix is not stored whole
+  data = full (array);  % Octave stores ranges and diagonal matrices in a compact form.
   if (islogical (array))
     data = uint8 (array);
   elseif (iscomplex (array))
     dtype = ifelse (isa (array, "single"), "complex64", "complex128");
     data = [real(array(:)).'; imag(array(:)).'];
   end
-  description = ['"shape":' list(size (array)) ',"dtype":"' dtype '","order":"F"'];
+  description = ['"shape":' list_json(size (array)) ',"dtype":"' dtype '","order":"F"'];
 end
 
 function dtype = dtype_of (type)
@@ -356,6 +373,7 @@ function dtype = dtype_of (type)
 end
 
 function array = array_of (result, data)
+  % Give downloaded data the shape and the class that the reply describes.
   shape = [result.shape(:)' 1 1];
   if (strncmp (result.dtype, "complex", 7))
     array = complex (reshape (data(1:2:end), shape), reshape (data(2:2:end), shape));

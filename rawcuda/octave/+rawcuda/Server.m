@@ -1,5 +1,5 @@
 classdef Server < handle
-  % One `rawcuda serve` process, and the framing of messages to it. For rawcuda.Gpu's use.
+  % One `rawcuda serve` process and the pipes to it. Only rawcuda.Gpu uses this class.
 
   properties (SetAccess = private)
     pid = -1;
@@ -9,7 +9,7 @@ classdef Server < handle
     requests
     replies
     last_id = 0;
-    is_torn = false;  % Ctrl-C came in the middle of a message
+    is_mid_message = false;  % If Ctrl-C leaves this true, the pipes cannot be used again.
   end
 
   methods
@@ -18,14 +18,15 @@ classdef Server < handle
     end
 
     function [reply, data] = ask (self, method, params, data)
-      % `params` is the text inside a JSON object. The reply is empty if the server is of no more use.
+      % Send a request and return its reply. `params` is a JSON object without its braces. The reply is
+      % empty if the server has ended, or if an earlier message was interrupted halfway.
       reply = [];
-      if (self.is_torn)
+      if (self.is_mid_message)
         data = [];
         return;
       end
       self.last_id += 1;
-      self.is_torn = true;
+      self.is_mid_message = true;
       if (nargin > 3)
         fprintf (self.requests, "#%d\n", sizeof (data));
       end
@@ -35,19 +36,19 @@ classdef Server < handle
         write_data (self.requests, data);
       end
       fflush (self.requests);
-      self.is_torn = false;
+      self.is_mid_message = false;
 
-      % Replies to requests that Ctrl-C gave up on come first.
+      % Replies to earlier requests that Ctrl-C abandoned come first, and are skipped.
       while (isempty (reply) || (! isempty (reply.id) && reply.id != self.last_id))
         line = read_line (self.replies);
         if (isempty (line))
           [reply, data] = deal ([]);
           return;
         elseif (line(1) == "#")
-          self.is_torn = true;
+          self.is_mid_message = true;
           reply = jsondecode (read_line (self.replies));
           data = read_data (self.replies, str2double (line(2:end)), reply.result.dtype);
-          self.is_torn = false;
+          self.is_mid_message = false;
         else
           reply = jsondecode (line);
           data = [];
@@ -58,7 +59,7 @@ classdef Server < handle
     function stop (self)
       if (self.pid > 0)
         fclose (self.requests);
-        fclose (self.replies);  % which ends it, even during a kernel
+        fclose (self.replies);  % The server exits when this closes, even during a kernel.
         waitpid (self.pid);
         self.pid = -1;
       end
@@ -67,7 +68,8 @@ classdef Server < handle
 end
 
 function line = read_line (file)
-  % fgetl would look past the end of the line, and so wait for the next reply.
+  % Return the next line, or "" at the end of the file. fgetl would read past the end of the line, and
+  % so would block until the next reply.
   line = fscanf (file, "%[^\n]", "C");
   if (isempty (fread (file, 1)))
     line = "";
@@ -75,7 +77,7 @@ function line = read_line (file)
 end
 
 function count = piece_length ()
-  % fread and fwrite copy what they are given. In pieces, those copies stay in the cache.
+  % fread and fwrite copy their data. With pieces of this many elements, the copies stay in the CPU cache.
   count = 2 ^ 17;
 end
 
@@ -86,7 +88,7 @@ function write_data (file, data)
 end
 
 function data = read_data (file, nbytes, dtype)
-  % A column of the class of the dtype's real numbers, or of bytes if Octave has none.
+  % Read a column whose class matches the dtype, or its real part. If Octave has no such class, read bytes.
   classes = struct ("float64", "double", "complex128", "double", "float32", "single", "complex64", "single");
   type = "uint8";
   if (isfield (classes, dtype))

@@ -1,10 +1,10 @@
 function gpu = shared ()
-  % The same rawcuda.Gpu on every call, so that separately written functions can pass
-  % handles and addresses to each other. It survives `clear all`.
-  persistent the_one;
-  if (isempty (the_one))
-    the_one = rawcuda.Gpu ();
+  % Return the same rawcuda.Gpu on every call, so that separately written functions can pass
+  % handles and addresses to each other. The object survives `clear all`.
+  persistent instance;
+  if (isempty (instance))
+    instance = rawcuda.Gpu ();
     mlock ();
   end
-  gpu = the_one;
+  gpu = instance;
 end
