@@ -19,8 +19,8 @@ from rawcuda.cpu.calls.devices import (
 from rawcuda.cpu.calls.modules import Function
 from rawcuda.cpu.calls.table import Out, call, put
 from rawcuda.cpu.executor.grid import Launch
-from rawcuda.cpu.executor.instructions.calls import MOST_LOCAL_BYTES
-from rawcuda.cpu.executor.program import RESERVED_SHARED
+from rawcuda.cpu.executor.instructions.calls import MAX_LOCAL_BYTES
+from rawcuda.cpu.executor.module_symbols import RESERVED_SHARED
 from rawcuda.cpu.status import StatusError, require
 from rawcuda.cpu.system import System
 
@@ -78,12 +78,12 @@ def cuOccupancyMaxPotentialBlockSize(
         raw.CUDA_ERROR_NOT_SUPPORTED,
     )
     function = system.find(handle, Function)
-    put(block, min(function.most_threads, limit or function.most_threads))
+    put(block, min(function.max_threads, limit or function.max_threads))
     put(grid, _occupancy(function, block[0], shared_bytes))
 
 
 def _occupancy(function: Function, threads: int, shared_bytes: int) -> int:
-    if threads > function.most_threads or shared_bytes > function.dynamic_shared_limit:
+    if threads > function.max_threads or shared_bytes > function.dynamic_shared_limit:
         return 0
     shared_bytes += function.kernel.static_shared_bytes + RESERVED_SHARED.nbytes
     return min(
@@ -117,20 +117,22 @@ def checked_launch(
     for name, lengths, limits in [("grid", grid, MAX_GRID), ("block", block, MAX_BLOCK)]:
         fits = all(1 <= length <= limit for length, limit in zip(lengths, limits, strict=True))
         require(fits, f"the {name} {lengths} is outside (1, 1, 1) to {limits}")
-    require(math.prod(block) <= function.most_threads, f"a block may have {function.most_threads} threads")
+    require(math.prod(block) <= function.max_threads, f"a block may have {function.max_threads} threads")
     require(function.required_block in (None, block), f"the block must be {function.required_block}")
     require(shared_bytes <= function.dynamic_shared_limit, "it asks for too much shared memory")
-    require(kernel.routine.frame_bytes <= MOST_LOCAL_BYTES, "it asks for too much local memory")
+    require(kernel.routine.frame_bytes <= MAX_LOCAL_BYTES, "it asks for too much local memory")
     if kernel.unsupported:
         name = ".".join([kernel.unsupported.opcode, *kernel.unsupported.modifiers])
-        reason = f"the CPU driver does not run {name}, at {kernel.program.place_of(kernel.unsupported)}"
+        reason = (
+            f"the CPU driver does not run {name}, at {kernel.program.describe_location(kernel.unsupported)}"
+        )
         raise StatusError(raw.CUDA_ERROR_NOT_SUPPORTED, reason)
 
     fits = not is_cooperative or math.prod(grid) <= _occupancy(function, math.prod(block), shared_bytes)
     require(fits, "its blocks cannot all run at once", raw.CUDA_ERROR_COOPERATIVE_LAUNCH_TOO_LARGE)
 
     arguments = _arguments(function, table, extra)
-    context.services_used |= kernel.services
+    context.services_used |= kernel.syscalls
     return Pending(
         lambda: Launch(kernel, context, grid, block, shared_bytes, arguments, is_cooperative), is_cooperative
     )

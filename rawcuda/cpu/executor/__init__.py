@@ -1,6 +1,8 @@
-"""Runs PTX on NumPy, many threads to an array operation.
+"""Runs PTX kernels with NumPy, so that one array operation runs an instruction for many threads.
 
-`program` links a module, and `lowering` turns each function into basic blocks of Python closures, which
-`instructions` supplies. `grid` cuts a launch into batches of thread blocks. A `batch` keeps the threads
-that are at the same basic block together, as one `wave`.
+When a module is loaded, `program` allocates its variables, and `lowering` turns each function into basic
+blocks of Python closures. The handlers in `instructions` make those closures, with the help of `decoder`.
+
+When a kernel is launched, `grid` cuts the grid into batches of thread blocks. `scheduler` runs one batch at a
+time. It gives each basic block the `ActiveThreads` that have reached it.
 """

@@ -1,4 +1,4 @@
-"""Memory accesses. Every one is checked, for every thread."""
+"""Performs the memory accesses of kernels. Every access of every thread is checked, in `locate`."""
 
 from __future__ import annotations
 
@@ -8,199 +8,236 @@ from typing import NamedTuple, NoReturn
 import numpy as np
 
 from rawcuda import raw
-from rawcuda.cpu.executor.wave import FRAME_END, FaultError, Wave
+from rawcuda.cpu.executor.errors import FaultError
+from rawcuda.cpu.executor.registers import FRAME_END
+from rawcuda.cpu.executor.threads import ActiveThreads
 from rawcuda.cpu.memory import Lanes, Region, RegionTable, Store
 from rawcuda.errors import counted
 
-# Where shared and local memory appear among generic addresses. Each window is 2**32 bytes.
+# Shared and local memory appear at these generic addresses. Each window is 2**32 bytes long.
 WINDOWS = {"shared": 0x2E00_0000_0000, "local": 0x2F00_0000_0000}
 
-_SPANS_KEPT = 4
+_MAX_CACHED_BASES = 4
 
 
 class Access(NamedTuple):
-    space: str
-    verb: str  # "read", "write" or "atomic update"
-    size: int  # of one element
-    count: int = 1  # type: ignore[assignment]
+    """Everything about a memory access but its addresses and values.
+
+    The executor runs one instruction at a time, so `order` and `scope` never change what an access reads.
+    """
+
+    space: str  # It is "global", "shared", "local" or "generic".
+    verb: str  # It is "read", "write" or "atomic update", and appears in reports.
+    element_bytes: int
+    vector_length: int = 1
+    order: str = "weak"  # The others are "volatile", "relaxed", "acquire", "release" and "acq_rel".
+    scope: str | None = None  # It is "cta", "cluster", "gpu" or "sys", unless the access is weak or volatile.
 
     @property
     def nbytes(self) -> int:
-        return self.size * self.count
+        return self.element_bytes * self.vector_length
 
 
 class Target(NamedTuple):
-    """Where some of a wave's threads have their first element: `view[index]`."""
+    """The host memory that some threads access. Their first elements are `view[index]`."""
 
     view: Lanes
     index: Lanes
-    pick: Lanes | None  # which threads, or None for all
-    word_step: int  # in elements, from one 8-byte word to the next
+    positions: Lanes | None  # These are the threads' positions in `ActiveThreads.lanes`, or None for all.
+    word_stride: int  # This many elements of `view` lie between one 8-byte word of a thread and its next.
 
     def element(self, number: int) -> Lanes:
-        """The view in which `index` finds another element of a vector."""
+        """Return the view in which `index` finds element `number` of a vector."""
         word, rest = divmod(number, 8 // self.view.itemsize)
-        return self.view[word * self.word_step + rest :]
+        return self.view[word * self.word_stride + rest :]
 
 
-def load(wave: Wave, access: Access, base: Lanes, offset: int = 0) -> list[Lanes]:
-    targets = locate(wave, access, base, offset)
-    if targets[0].pick is None:
-        return [targets[0].element(number).take(targets[0].index) for number in range(access.count)]
-    elements = [np.empty(len(wave.lanes), f"u{access.size}") for _ in range(access.count)]
+def load(threads: ActiveThreads, access: Access, base: Lanes, offset: int = 0) -> list[Lanes]:
+    """Read from `base + offset`. Return an array of unsigned integers for each element of the vector."""
+    targets = locate(threads, access, base, offset)
+    if targets[0].positions is None:
+        return [targets[0].element(number).take(targets[0].index) for number in range(access.vector_length)]
+    elements = [np.empty(len(threads.lanes), f"u{access.element_bytes}") for _ in range(access.vector_length)]
     for target in targets:
         for number, values in enumerate(elements):
-            values[target.pick] = target.element(number).take(target.index)
+            values[target.positions] = target.element(number).take(target.index)
     return elements
 
 
-def store(wave: Wave, access: Access, base: Lanes, offset: int, elements: list[Lanes]) -> None:
-    for target in locate(wave, access, base, offset):
+def store(threads: ActiveThreads, access: Access, base: Lanes, offset: int, elements: list[Lanes]) -> None:
+    """Write to `base + offset`. If several threads write to one address, the last thread's value stays."""
+    for target in locate(threads, access, base, offset):
         for number, values in enumerate(elements):
             values = values.view(target.view.dtype)
-            if target.pick is not None and len(values) > 1:
-                values = values.take(target.pick)
-            # Of several threads that write to one place, the last wins.
+            if target.positions is not None and len(values) > 1:
+                values = values.take(target.positions)
             target.element(number)[target.index] = values[-len(target.index) :]
 
 
-def locate(wave: Wave, access: Access, base: Lanes, offset: int) -> list[Target]:
-    """Check each thread's access at `base + offset`, and find it."""
-    if target := _in_one_region(wave, access, base, offset):
+def locate(threads: ActiveThreads, access: Access, base: Lanes, offset: int) -> list[Target]:
+    """Find the host memory at each thread's `base + offset`. Raises FaultError for an illegal access."""
+    if target := _locate_in_one_region(threads, access, base, offset):
         return [target]
-    addresses = wave.each((base + np.array(offset % 2**64, np.uint64).astype(base.dtype)).astype(np.uint64))
+    addresses = threads.broadcast(add_offset(base, offset).astype(np.uint64))
     spaces = {access.space: np.arange(len(addresses))}
     if access.space == "generic":
-        inside = {name: addresses >> 32 == start >> 32 for name, start in WINDOWS.items()}
+        inside = in_windows(addresses)
         inside["global"] = ~(inside["shared"] | inside["local"])
-        spaces = {name: np.flatnonzero(chosen) for name, chosen in inside.items() if chosen.any()}
+        spaces = {space: np.flatnonzero(chosen) for space, chosen in inside.items() if chosen.any()}
     targets: list[Target] = []
-    for name, pick in spaces.items():
-        window = WINDOWS.get(name, 0) if access.space == "generic" else 0
-        find = _in_local if name == "local" else _in_any_regions
-        targets += find(wave, access._replace(space=name), addresses[pick] - np.uint64(window), pick)
+    for space, positions in spaces.items():
+        window = np.uint64(WINDOWS.get(space, 0) if access.space == "generic" else 0)
+        find = _locate_in_local_memory if space == "local" else _locate_in_regions
+        targets += find(threads, access._replace(space=space), addresses[positions] - window, positions)
     return targets
 
 
-class _Span(NamedTuple):
-    base: Lanes  # held, so that its id stays its own
-    low: int
-    high: int
-    low_bits: int
-    indices: dict[object, Lanes]
+def add_offset(base: Lanes, offset: int) -> Lanes:
+    """Add an offset to addresses, wrapping around at the width of their register."""
+    return base + np.array(offset % 2**64, np.uint64).astype(base.dtype)
 
 
-def _in_one_region(wave: Wave, access: Access, base: Lanes, offset: int) -> Target | None:
-    """The usual case. Unrolled code uses one base at many offsets, so what depends on it alone is kept."""
-    span = wave.spans.get(id(base))
-    if span is None:
-        if len(wave.spans) == _SPANS_KEPT:
-            del wave.spans[next(iter(wave.spans))]
-        extremes = [base[0]] * 3 if len(base) == 1 else (base.min(), base.max(), np.bitwise_or.reduce(base))
-        span = wave.spans[id(base)] = _Span(base, *map(int, extremes), {})  # type: ignore[call-arg, arg-type]
-    space, size, nbytes = access.space, access.size, access.nbytes
-    if (span.low_bits | offset) & (nbytes - 1):
+def in_windows(addresses: Lanes) -> dict[str, Lanes]:
+    """Return, for "shared" and for "local", which generic addresses lie in that state space."""
+    return {space: addresses >> 32 == start >> 32 for space, start in WINDOWS.items()}
+
+
+class _BaseSummary(NamedTuple):
+    """What is known about an array of base addresses, whatever offset is added to it."""
+
+    base: Lanes  # The cache's key is this array's id, so the array must stay alive.
+    lowest: int
+    highest: int
+    set_bits: int  # This is the bitwise OR of all the addresses, which shows if any is misaligned.
+    indices: dict[tuple[str, int], Lanes]  # This caches `Target.index`, by state space and element size.
+
+
+def _summarise(threads: ActiveThreads, base: Lanes) -> _BaseSummary:
+    """Summarise base addresses and cache the result, since unrolled code uses one base at many offsets."""
+    cache = threads.address_cache
+    if len(cache) == _MAX_CACHED_BASES:
+        del cache[next(iter(cache))]
+    if len(base) == 1:
+        lowest = highest = set_bits = int(base[0])
+    else:
+        lowest, highest, set_bits = int(base.min()), int(base.max()), int(np.bitwise_or.reduce(base))
+    summary = cache[id(base)] = _BaseSummary(base, lowest, highest, set_bits, {})
+    return summary
+
+
+def _locate_in_one_region(threads: ActiveThreads, access: Access, base: Lanes, offset: int) -> Target | None:
+    """Handle the usual case quickly, in which all accesses are legal and in one region. Else return None."""
+    summary = threads.address_cache.get(id(base)) or _summarise(threads, base)
+    space, size, nbytes = access.space, access.element_bytes, access.nbytes
+    if (summary.set_bits | offset) & (nbytes - 1):
         return None
-    low, reach = span.low + offset, span.high - span.low + nbytes
+    start, length = summary.lowest + offset, summary.highest - summary.lowest + nbytes
     if space == "generic":
-        space = next((name for name, start in WINDOWS.items() if low >> 32 == start >> 32), "global")
-        low -= WINDOWS.get(space, 0)
+        space = next((name for name, window in WINDOWS.items() if start >> 32 == window >> 32), "global")
+        start -= WINDOWS.get(space, 0)
 
-    batch = wave.batch
+    batch = threads.batch
     if space == "local":
-        if low < 0 or low + reach > int(wave[FRAME_END].min()):
+        if start < 0 or start + length > int(threads[FRAME_END].min()):
             return None
-        return _local_target(wave, size, (base - base.dtype.type(span.low)).astype(np.int64) + low, None)
-    region = (batch.launch.shared if space == "shared" else batch.launch.host.space).find(low, reach)
-    if region is None or _objection(wave, access, region):
+        addresses = (base - base.dtype.type(summary.lowest)).astype(np.int64) + start
+        return _local_target(threads, size, addresses, None)
+    region = _regions_of(threads, space).find(start, length)
+    if region is None or _why_forbidden(threads, access, region):
         return None
-    index = span.indices.get((space, size))
+    index = summary.indices.get((space, size))
     if index is None:
-        distances = (base - base.dtype.type(span.low)).astype(np.int64)
+        distances = (base - base.dtype.type(summary.lowest)).astype(np.int64)
         if space == "shared":
-            distances = distances + wave.own(batch.shared_start)
-        index = span.indices[space, size] = distances >> (size.bit_length() - 1)
+            distances = distances + threads.select(batch.shared_start)
+        index = summary.indices[space, size] = distances >> (size.bit_length() - 1)
     view = (region.store or batch.shared).views[size]
-    return Target(view[(region.offset + low - region.start) // size :], index, None, 8 // size)
+    return Target(view[(region.offset + start - region.start) // size :], index, None, 8 // size)
 
 
-def _in_any_regions(wave: Wave, access: Access, addresses: Lanes, pick: Lanes) -> Iterator[Target]:
-    batch = wave.batch
-    table = batch.launch.shared if access.space == "shared" else batch.launch.host.space
-    places, which = np.unique(table.places(addresses), return_inverse=True)
-    regions = [table.spans[place] for place in places.tolist()]
-    starts, sizes = (
-        np.array(column, np.uint64)[which]
-        for column in zip(*((r.start, r.nbytes) for r in regions), strict=True)
-    )
+def _locate_in_regions(
+    threads: ActiveThreads, access: Access, addresses: Lanes, positions: Lanes
+) -> Iterator[Target]:
+    """Check global or shared addresses one by one, and yield a target for each store that they fall in."""
+    batch, table, size = threads.batch, _regions_of(threads, access.space), access.element_bytes
+    table_indices, region_of = np.unique(table.places(addresses), return_inverse=True)
+    regions = [table.spans[index] for index in table_indices.tolist()]
+    starts = np.array([region.start for region in regions], np.uint64)[region_of]
+    sizes = np.array([region.nbytes for region in regions], np.uint64)[region_of]
     distances = addresses - starts
-    wrong = (distances >= sizes) | (distances + access.nbytes > sizes) | (addresses % access.nbytes != 0)
-    wrong |= np.array([bool(_objection(wave, access, region)) for region in regions])[which]
-    if wrong.any():
-        first = int(wrong.argmax())
-        _refuse(wave, access, table, int(addresses[first]), int(pick[first]))
+    is_illegal = (distances >= sizes) | (distances + access.nbytes > sizes) | (addresses % access.nbytes != 0)
+    is_illegal |= np.array([bool(_why_forbidden(threads, access, region)) for region in regions])[region_of]
+    if is_illegal.any():
+        first = int(is_illegal.argmax())
+        _raise_fault(threads, access, int(addresses[first]), threads.lanes[positions[first]])
 
-    bytes_in = distances.astype(np.int64) + np.array([region.offset for region in regions])[which]
+    store_offsets = distances.astype(np.int64) + np.array([region.offset for region in regions])[region_of]
     if access.space == "shared":
-        bytes_in += batch.shared_start[wave.lanes[pick]]
+        store_offsets += batch.shared_start[threads.lanes[positions]]
     stores: dict[Store, int] = {}
-    numbers = np.array([stores.setdefault(region.store or batch.shared, len(stores)) for region in regions])[
-        which
-    ]
-    shares = np.split(np.argsort(numbers, kind="stable"), np.cumsum(np.bincount(numbers))[:-1])
-    for backing, share in zip(stores, shares, strict=True):
-        yield Target(
-            backing.views[access.size], bytes_in[share] // access.size, pick[share], 8 // access.size
-        )
+    store_numbers = [stores.setdefault(region.store or batch.shared, len(stores)) for region in regions]
+    store_of = np.array(store_numbers)[region_of]
+    groups = np.split(np.argsort(store_of, kind="stable"), np.cumsum(np.bincount(store_of))[:-1])
+    for backing, group in zip(stores, groups, strict=True):
+        yield Target(backing.views[size], store_offsets[group] // size, positions[group], 8 // size)
 
 
-def _in_local(wave: Wave, access: Access, addresses: Lanes, pick: Lanes) -> Iterator[Target]:
-    ends = wave.each(wave[FRAME_END])[pick]
-    outside = (addresses >= ends) | (addresses + access.nbytes > ends)
-    if (wrong := outside | (addresses % access.nbytes != 0)).any():
-        first = int(wrong.argmax())
+def _locate_in_local_memory(
+    threads: ActiveThreads, access: Access, addresses: Lanes, positions: Lanes
+) -> Iterator[Target]:
+    ends = threads.broadcast(threads[FRAME_END])[positions]
+    is_outside = (addresses >= ends) | (addresses + access.nbytes > ends)
+    if (is_illegal := is_outside | (addresses % access.nbytes != 0)).any():
+        first = int(is_illegal.argmax())
         address, end = int(addresses[first]), int(ends[first])
-        lane, memory = wave.lanes[pick[first]], f"the thread's local memory ({counted(end, 'byte')})"
-        if not outside[first]:
-            raise _misaligned(lane, access, address, f"is in {memory}")
-        below = 2**64 - address if address >> 63 else 2**32 - address if address >> 31 == 1 else 0
-        relation = (
-            f"{counted(below, 'byte')} before the start"
-            if below
-            else f"{counted(max(address - end, 0), 'byte')} past the end"
-        )
-        raise FaultError(lane, f"{_subject(access, address)} is {relation} of {memory}")
-    yield _local_target(wave, access.size, addresses.astype(np.int64), pick)
+        lane, memory = threads.lanes[positions[first]], f"the thread's local memory ({counted(end, 'byte')})"
+        if not is_outside[first]:
+            raise _misaligned_error(lane, access, address, f"is in {memory}")
+        # A negative address has wrapped around, at either 64 or 32 bits.
+        if below := 2**64 - address if address >> 63 else 2**32 - address if address >> 31 == 1 else 0:
+            relation = f"{counted(below, 'byte')} before the start"
+        else:
+            relation = f"{counted(max(address - end, 0), 'byte')} past the end"
+        raise FaultError(lane, f"{_describe(access, address)} is {relation} of {memory}")
+    yield _local_target(threads, access.element_bytes, addresses.astype(np.int64), positions)
 
 
-def _local_target(wave: Wave, size: int, addresses: Lanes, pick: Lanes | None) -> Target:
-    lanes, per_word = wave.lanes if pick is None else wave.lanes[pick], 8 // size
-    word_step = wave.batch.count * per_word
-    index = (addresses >> 3) * word_step + (addresses & 7) // size + lanes * per_word
-    return Target(wave.batch.local_store.views[size], index, pick, word_step)
+def _local_target(threads: ActiveThreads, size: int, addresses: Lanes, positions: Lanes | None) -> Target:
+    """Map local addresses onto the interleaved layout that `Batch.grow_local_memory` describes."""
+    lanes, per_word = threads.lanes if positions is None else threads.lanes[positions], 8 // size
+    word_stride = threads.batch.thread_count * per_word
+    index = (addresses >> 3) * word_stride + (addresses & 7) // size + lanes * per_word
+    return Target(threads.batch.local.views[size], index, positions, word_stride)
 
 
-def _objection(wave: Wave, access: Access, region: Region) -> str | None:
-    host = wave.batch.launch.host
-    if region.access is None and region.device not in host.reachable_devices:
+def _regions_of(threads: ActiveThreads, space: str) -> RegionTable:
+    launch = threads.batch.launch
+    return launch.shared_variables if space == "shared" else launch.context.space
+
+
+def _why_forbidden(threads: ActiveThreads, access: Access, region: Region) -> str | None:
+    """Return a clause that says why the kernel may not access a region, or None if it may."""
+    context = threads.batch.launch.context
+    if region.access is None and region.device not in context.reachable_devices:
         return f"which is on device {region.device}, and peer access is not enabled"
-    return region.objection(host.device, writes=access.verb != "read")
+    return region.objection(context.device, writes=access.verb != "read")
 
 
-def _refuse(wave: Wave, access: Access, table: RegionTable, address: int, place: int) -> NoReturn:
-    lane, region = wave.lanes[place], table.find(address, access.nbytes)
+def _raise_fault(threads: ActiveThreads, access: Access, address: int, lane: int) -> NoReturn:
+    table = _regions_of(threads, access.space)
+    region = table.find(address, access.nbytes)
     if region is None:
-        raise FaultError(lane, f"{_subject(access, address)} {table.whereabouts(address, access.nbytes)}")
-    if objection := _objection(wave, access, region):
-        raise FaultError(lane, f"{_subject(access, address)} {table.position(address)}, {objection}")
-    raise _misaligned(lane, access, address, table.position(address))
+        raise FaultError(lane, f"{_describe(access, address)} {table.whereabouts(address, access.nbytes)}")
+    if reason := _why_forbidden(threads, access, region):
+        raise FaultError(lane, f"{_describe(access, address)} {table.position(address)}, {reason}")
+    raise _misaligned_error(lane, access, address, table.position(address))
 
 
-def _misaligned(lane: int, access: Access, address: int, position: str) -> FaultError:
-    problem = f"{_subject(access, address)} is misaligned; it {position}"
+def _misaligned_error(lane: int, access: Access, address: int, position: str) -> FaultError:
+    problem = f"{_describe(access, address)} is misaligned; it {position}"
     return FaultError(lane, problem, raw.CUDA_ERROR_MISALIGNED_ADDRESS)
 
 
-def _subject(access: Access, address: int) -> str:
+def _describe(access: Access, address: int) -> str:
     space = "" if access.space == "global" else f"{access.space} address "
     return f"the {access.nbytes}-byte {access.verb} at {space}{address:#x}"

@@ -1,176 +1,163 @@
-"""Runs some thread blocks to their end."""
+"""The state of a running kernel: what its whole grid shares, and what each batch of thread blocks has."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import math
+from dataclasses import dataclass
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from rawcuda.cpu.executor.code import BasicBlock
-from rawcuda.cpu.executor.meeting import Meetings
-from rawcuda.cpu.executor.wave import CALLER, FRAME_END, FaultError, Frame, Wave
-from rawcuda.cpu.memory import Lanes, Store
-from rawcuda.cpu.status import StatusError
-from rawcuda.ptx.syntax import Instruction
-from rawcuda.spans import thread_of
+from rawcuda.cpu.executor.registers import Frame
+from rawcuda.cpu.heap import Heap
+from rawcuda.cpu.memory import AddressSpace, Lanes, RegionTable, Store
 
-if TYPE_CHECKING:
-    from rawcuda.cpu.executor.grid import Launch
+BARRIERS_PER_BLOCK = 16
 
-# Even a loop that polls nothing lets other threads run once in this many turns.
-_TURNS_BEFORE_GIVING_WAY = 1024
+
+class KernelContext(Protocol):
+    """The parts of a CUDA context that a running kernel uses."""
+
+    device: int
+    space: AddressSpace
+    reachable_devices: set[int | None]
+
+    @property
+    def heap(self) -> Heap: ...
+
+    @property
+    def stack_bytes(self) -> int: ...
+
+
+@dataclass
+class LaunchState:
+    """What all batches of one launch have in common."""
+
+    context: KernelContext
+    grid: tuple[int, ...]
+    block: tuple[int, ...]
+    grid_id: int
+    arguments_address: Lanes
+    grid_barrier_address: int  # It is 0 unless the launch is cooperative.
+    shared_variables: RegionTable
+    shared_bytes: int  # This is each block's static and dynamic shared memory, with padding.
+    dynamic_shared_bytes: int
+    routine_count: int  # Only recursion can make calls go deeper than this.
+    max_register_count: int
+
+    @cached_property
+    def threads_per_block(self) -> int:
+        return math.prod(self.block)
+
+
+class AsyncCopy(NamedTuple):
+    """The data that some threads have read with `cp.async`, and have not yet waited for."""
+
+    lanes: Lanes
+    group: Lanes
+    addresses: Lanes
+    words: Lanes
 
 
 class Batch:
-    """A thread is known by its *lane*: its place among all the threads here, block after block.
+    """Some consecutive thread blocks that run at the same time, with their registers and memory.
 
-    The deepest call runs first, and within a function the earliest basic block, so threads that have
-    diverged wait for each other where their paths meet. A loop that polls memory gives way instead.
+    A thread is identified by its *lane*, which is its index among all threads of the batch. The arrays here
+    are indexed by lane.
     """
 
-    def __init__(self, launch: Launch, blocks: range) -> None:
-        self.launch: Launch = launch
+    def __init__(self, launch: LaunchState, blocks: range) -> None:
+        self.launch = launch
         self.blocks = blocks
-        self.count = len(blocks) * launch.threads_per_block
+        self.thread_count = len(blocks) * launch.threads_per_block
         self.warps_per_block = -(-launch.threads_per_block // 32)
-        self.alive = np.ones(self.count, bool)
-        self.alive_count = self.count
-        self.has_polled = False
-        self.meetings = Meetings(self)
+        self.alive = np.ones(self.thread_count, bool)
+        self.alive_count = self.thread_count
         self.shared = Store.poisoned(len(blocks) * launch.shared_bytes)
-        self.copies: list[Any] = []  # what cp.async has started
+        self.local = Store.poisoned(0)
+        self.async_copies: list[AsyncCopy] = []
+        # An instruction sets this if it may be waiting for another thread, so that the scheduler runs others.
+        self.has_polled = False
+        # This counts the threads that have done `bar.arrive`, for each barrier of each block.
+        self.barrier_arrivals = np.zeros(BARRIERS_PER_BLOCK * len(blocks))
+        # This marks the threads that wrote memory beyond a barrier while their block was waiting at it.
+        self.skipped_barrier = np.zeros(self.thread_count, bool)
         self._frames: list[Frame] = []
-        self._ready: dict[tuple[int, int], tuple[BasicBlock, list[Lanes]]] = {}
-        self._giving_way: list[tuple[BasicBlock, int, Lanes]] = []
-        self._turns = 0
 
-        entry = launch.kernel.routine
-        self.local_store = Store.poisoned(0)
-        self.grow_local(entry.frame_bytes)
-        self.frame(0)[FRAME_END] = np.array([entry.frame_bytes], np.uint64)
-        self.resume(entry.entry, 0, np.arange(self.count))
-
-    def run(self) -> Iterator[None]:
-        while self._ready or self._wake():
-            first = min(self._ready)
-            block, groups = self._ready.pop(first)
-            lanes = groups[0] if len(groups) == 1 else np.sort(np.concatenate(groups), kind="stable")
-            self._run_block(block, Wave(self, -first[0], lanes))
-            yield
-
-    def resume(self, block: BasicBlock, depth: int, lanes: Lanes) -> None:
-        self._ready.setdefault((-depth, block.rank), (block, []))[1].append(lanes)
-
-    def jump(self, source: BasicBlock, target: BasicBlock, depth: int, lanes: Lanes) -> None:
-        """Go from one block of a function to another."""
-        if target.rank <= source.rank:
-            self._turns += 1
-            if self.has_polled or self._turns % _TURNS_BEFORE_GIVING_WAY == 0:
-                self.has_polled = False
-                self._giving_way.append((target, depth, lanes))
-                return
-        self.resume(target, depth, lanes)
-
-    def retire(self, lanes: Lanes) -> None:
+    def exit_threads(self, lanes: Lanes) -> None:
         self.alive[lanes] = False
         self.alive_count -= len(lanes)
 
     def frame(self, depth: int) -> Frame:
+        """Return the registers at a call depth, which may be one deeper than any so far."""
         if depth == len(self._frames):
-            self._frames.append(Frame(self.count))
+            self._frames.append(Frame(self.thread_count))
         return self._frames[depth]
 
-    def grow_local(self, nbytes: int) -> None:
-        """Local memory is interleaved, as on a GPU: `local[word, lane]`, in words of 8 bytes."""
-        old = self.local_store.bytes
-        if nbytes * self.count > len(old) or not len(old):
-            self.local_store = Store.poisoned(
-                max(nbytes + -nbytes % 8, len(old) // self.count // 16 * 24) * self.count
-            )
-            self.local_store.bytes[: len(old)] = old
-            self.local = self.local_store.views[8].reshape(-1, self.count)
+    def grow_local_memory(self, nbytes: int) -> None:
+        """Make sure that each thread has at least `nbytes` of local memory.
 
-    def failure(self, fault: FaultError, instruction: Instruction, depth: int) -> StatusError:
-        kernel = self.launch.kernel
-        block, thread = self.coordinates(fault.lane)
-        where = thread_of(kernel.name, block, thread)
-        numbers = (np.broadcast_to(self._frames[level][CALLER], self.count) for level in range(depth, 0, -1))
-        callers = [kernel.program.call_sites[number[fault.lane]].instruction for number in numbers]
-        return StatusError(
-            fault.status, f"{where}: {fault}, at {kernel.program.place_of(instruction, callers)}"
-        )
+        As on a GPU, the threads' local memory is interleaved: `local_words[word, lane]` is one 8-byte word.
+        """
+        old = self.local.bytes
+        if nbytes * self.thread_count > len(old) or not len(old):
+            half_as_much_again = len(old) // self.thread_count // 16 * 24
+            self.local = Store.poisoned(max(nbytes + -nbytes % 8, half_as_much_again) * self.thread_count)
+            self.local.bytes[: len(old)] = old
+            self.local_words = self.local.views[8].reshape(-1, self.thread_count)
 
     def coordinates(self, lane: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
+        """Return a thread's blockIdx and threadIdx."""
         block, thread = divmod(lane, self.launch.threads_per_block)
-        return _xyz(self.blocks[block], self.launch.grid), _xyz(thread, self.launch.block)
+        return _to_xyz(self.blocks[block], self.launch.grid), _to_xyz(thread, self.launch.block)
 
     @cached_property
     def block_of(self) -> Lanes:
-        """Each thread's block, counted within the batch."""
+        """The index of each thread's block within the batch."""
         return np.arange(len(self.blocks)).repeat(self.launch.threads_per_block)
 
     @cached_property
-    def thread_of(self) -> Lanes:
-        return self._in_every_block(np.arange(self.launch.threads_per_block))
+    def rank_in_block(self) -> Lanes:
+        """The linear index of each thread within its block."""
+        return self._repeat_for_each_block(np.arange(self.launch.threads_per_block))
 
     @cached_property
     def warp_of(self) -> Lanes:
-        return self.block_of * self.warps_per_block + (self.thread_of >> 5)
+        """The index of each thread's warp within the batch."""
+        return self.block_of * self.warps_per_block + (self.rank_in_block >> 5)
 
     @cached_property
     def lane_bit(self) -> Lanes:
-        return self._in_every_block((1 << np.arange(self.launch.threads_per_block) % 32).astype(np.uint32))
+        """The bit that stands for each thread in a mask of its warp."""
+        bits = 1 << np.arange(self.launch.threads_per_block) % 32
+        return self._repeat_for_each_block(bits.astype(np.uint32))
 
     @cached_property
     def shared_start(self) -> Lanes:
+        """The offset in `shared` of the shared memory of each thread's block."""
         return self.block_of * self.launch.shared_bytes
 
     @cached_property
     def thread_index(self) -> list[Lanes]:
-        axes = _xyz(np.arange(self.launch.threads_per_block, dtype=np.uint32), self.launch.block)
-        return [self._in_every_block(axis) if axis.any() else axis[:1] for axis in axes]
+        """The x, y and z of threadIdx. An axis that is the same for all threads has one element."""
+        axes = _to_xyz(np.arange(self.launch.threads_per_block, dtype=np.uint32), self.launch.block)
+        return [self._repeat_for_each_block(axis) if axis.any() else axis[:1] for axis in axes]
 
     @cached_property
     def block_index(self) -> list[Lanes]:
-        axes = [axis.astype(np.uint32) for axis in _xyz(np.array(self.blocks), self.launch.grid)]
+        """The x, y and z of blockIdx. An axis that is the same for all threads has one element."""
+        axes = [axis.astype(np.uint32) for axis in _to_xyz(np.array(self.blocks), self.launch.grid)]
         return [axis.repeat(self.launch.threads_per_block) if np.ptp(axis) else axis[:1] for axis in axes]
 
     @cached_property
     def groups_committed(self) -> Lanes:
-        return np.zeros(self.count, np.int64)
+        """How many times each thread has run `cp.async.commit_group`."""
+        return np.zeros(self.thread_count, np.int64)
 
-    def _in_every_block(self, values: Lanes) -> Lanes:
+    def _repeat_for_each_block(self, values: Lanes) -> Lanes:
         return np.tile(values, len(self.blocks))
 
-    def _run_block(self, block: BasicBlock, wave: Wave) -> None:
-        if block.writes_memory and self.meetings.waiting:
-            self.meetings.note_passing(block, wave.lanes)
-        try:
-            for step, instruction, last_uses in block.operations:  # noqa: B007 (the handler names it)
-                step(wave)
-                for register in last_uses:
-                    wave.pop(register, None)
-            wave.save(block.exports)
-            if block.leave:
-                step, instruction, _ = block.leave
-                step(wave)
-            else:
-                self.jump(block, block.successors[0], wave.depth, wave.lanes)
-        except FaultError as fault:
-            raise self.failure(fault, instruction, wave.depth) from None
 
-    def _wake(self) -> bool:
-        """With nothing ready: release whoever can go on. False when all have exited."""
-        self.meetings.release()
-        for entry in self._giving_way:
-            self.resume(*entry)
-        self._giving_way.clear()
-        if not self._ready and self.alive_count:
-            raise self.meetings.deadlock()
-        return bool(self._ready)
-
-
-def _xyz(index: Any, lengths: tuple[int, ...]) -> tuple[Any, ...]:
+def _to_xyz(index: Any, lengths: tuple[int, ...]) -> tuple[Any, ...]:
     return index % lengths[0], index // lengths[0] % lengths[1], index // (lengths[0] * lengths[1])

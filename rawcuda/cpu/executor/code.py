@@ -1,36 +1,44 @@
-"""Functions in the form that they are run in."""
+"""Executable code: basic blocks of closures, and the ways in which threads leave a basic block."""
 
 from __future__ import annotations
 
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import NamedTuple, Protocol
+from typing import NamedTuple, Protocol, TypeAlias
 
-from rawcuda.cpu.executor.wave import Register, Step, Wave
+from rawcuda.cpu.executor.batch import Batch
+from rawcuda.cpu.executor.registers import Register
+from rawcuda.cpu.executor.threads import ActiveThreads, Writer
 from rawcuda.cpu.memory import Lanes
-from rawcuda.ptx import Function
 from rawcuda.ptx.syntax import Instruction
 
 
 class Operation(NamedTuple):
+    """One instruction, with the closure that runs it."""
+
     run: Step
     instruction: Instruction
-    last_uses: tuple[Register, ...] = ()  # registers that can be dropped afterwards
+    last_uses: tuple[Register, ...] = ()  # These registers are not needed afterwards, and can be freed.
 
 
 @dataclass(eq=False)
 class BasicBlock:
-    """Straight-line code. `leave` sends each thread on, to a successor or into a wait, a call or an exit."""
+    """A run of instructions with no branch into or out of its middle.
+
+    If it has no `terminator`, its threads go on to its only successor.
+    """
 
     operations: list[Operation] = field(default_factory=list)
-    leave: Operation | None = None
+    terminator: Operation | None = None
     successors: list[BasicBlock] = field(default_factory=list)
-    exports: tuple[Register, ...] = ()  # written here, and read in some block before it is written there
+    live_out: tuple[Register, ...] = ()  # It writes these registers, and another block may read them.
     writes_memory: bool = False
-    rank: int = 0  # lower runs first
+    rank: int = 0  # Of the blocks that have threads, the scheduler runs the one with the lowest rank.
 
     @cached_property
     def reachable(self) -> set[BasicBlock]:
+        """The blocks that can run after this one, within its function."""
         found: set[BasicBlock] = set()
         frontier = list(self.successors)
         while frontier:
@@ -40,51 +48,57 @@ class BasicBlock:
         return found
 
 
-class Place(Protocol):
-    """Where an argument or a result is passed, in 8-byte words: a register, or a `.param` in the frame."""
+class SyncRule(Protocol):
+    """Decides when the threads at a barrier or a warp instruction may continue, and what they receive.
 
-    nbytes: int
+    `values` has an array for each operand, with one element for each of `lanes`.
+    """
 
-    def get(self, wave: Wave, nbytes: int) -> list[Lanes]: ...
+    key: Hashable  # Threads at different instructions synchronize with each other if their keys are equal.
+    is_barrier: bool
 
-    def put(self, wave: Wave, words: list[Lanes]) -> None: ...
+    def ready(self, batch: Batch, lanes: Lanes, values: list[Lanes]) -> Lanes:
+        """Return, for each waiting thread, whether all the threads that it waits for have arrived."""
 
+    def results(self, batch: Batch, lanes: Lanes, values: list[Lanes]) -> Sequence[Lanes]:
+        """Return the values of the instruction's results, for threads that are ready."""
 
-class SharedVariable(NamedTuple):
-    name: str
-    address: int
-    nbytes: int  # 0 for dynamic shared memory
-    element_bytes: int = 1
-
-
-@dataclass(eq=False)
-class Routine:
-    """A kernel or a device function."""
-
-    declaration: Function
-    address: int
-    entry: BasicBlock = field(default_factory=BasicBlock)
-    parameters: list[Place] = field(default_factory=list)
-    results: list[Place] = field(default_factory=list)
-    frame_bytes: int = 0
-    frame_alignment: int = 16
-    register_count: int = 0  # the most that hold values at once
-    callees: set[Routine] = field(default_factory=set)
-    calls_through_pointers: bool = False
-    shared: set[SharedVariable] = field(default_factory=set)
-    services: set[str] = field(default_factory=set)  # "malloc", "vprintf", "lock" and so on
-    unsupported: Instruction | None = None
+    def describe_missing(self, batch: Batch, lane: int, values: list[int], arrived: Lanes) -> str:
+        """Say which threads a deadlocked thread is waiting for."""
 
 
-class InvalidError(Exception):
-    """PTX that a real driver would not load."""
+class SyncPoint(NamedTuple):
+    """An instruction at which threads wait for each other. It is the terminator of `block`."""
 
-    line = 0
+    rule: SyncRule
+    writers: Sequence[Writer]
+    results: list[Register]
+    instruction: Instruction
+    block: BasicBlock
+    next_block: BasicBlock
 
 
-class UnknownInstructionError(InvalidError):
-    """An opcode, type or modifier that PTX 9.0 does not have. A later version may have it."""
+class WaitingThreads(NamedTuple):
+    """Threads that have reached a sync point, with the values of its operands."""
+
+    point: SyncPoint
+    depth: int
+    lanes: Lanes
+    values: list[Lanes]
+
+    def where(self, chosen: Lanes) -> WaitingThreads:
+        return self._replace(lanes=self.lanes[chosen], values=[values[chosen] for values in self.values])
 
 
-class UnsupportedError(Exception):
-    """Valid PTX that this executor does not run."""
+class Jump(NamedTuple):
+    """Threads that continue at another basic block. For a call or a return, the depth changes too."""
+
+    target: BasicBlock
+    depth: int
+    lanes: Lanes
+
+
+# A step runs one instruction. That of a terminator returns where its threads go next, leaving out any that
+# have exited. Every other step returns None.
+Transfers: TypeAlias = Sequence[Jump | WaitingThreads]
+Step: TypeAlias = Callable[[ActiveThreads], Transfers | None]

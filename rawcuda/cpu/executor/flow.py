@@ -1,7 +1,8 @@
-"""Orders basic blocks so that threads which have diverged meet again.
+"""Orders the basic blocks of a function so that threads which have diverged reconverge.
 
-The batch always runs the earliest block that has threads. That works if a block comes after all that
-lead to it, and what follows a loop comes after the whole loop. Compilers do not lay code out so.
+The scheduler always runs the earliest block that has threads. For that to bring threads together, a block
+must come after all blocks that lead to it, and the code after a loop must come after the whole loop. The
+order in which compilers write blocks does not guarantee either.
 """
 
 from __future__ import annotations
@@ -10,20 +11,26 @@ from rawcuda.cpu.executor.code import BasicBlock
 
 
 def in_running_order(entry: BasicBlock) -> list[BasicBlock]:
+    """Return the blocks that can be reached from `entry`, in the order in which they should run."""
     order = []
     pending = [[entry, *(entry.reachable - {entry})]]
     while pending:
-        # Each loop is entered at its first block. Without the edges back to that, it falls into smaller ones.
-        head, *rest = pending.pop()
-        order.append(head)
-        pending += _components(head.successors, set(rest))
+        # A loop's first block is its header. Without the header, the rest splits into inner loops and single
+        # blocks, which are ordered in the same way.
+        header, *rest = pending.pop()
+        order.append(header)
+        pending += _find_components(header.successors, set(rest))
     return order
 
 
-def _components(roots: list[BasicBlock], inside: set[BasicBlock]) -> list[list[BasicBlock]]:
-    """Strongly connected components, the last to run first. This is the path-based algorithm, unrolled."""
+def _find_components(roots: list[BasicBlock], inside: set[BasicBlock]) -> list[list[BasicBlock]]:
+    """Return the strongly connected components among the blocks `inside`, with the last to run first.
+
+    This is the path-based algorithm. It uses a stack of its own, since a function can be longer than Python's
+    recursion limit. It removes the blocks that it has placed from `inside`.
+    """
     components = []
-    place: dict[BasicBlock, int] = {}
+    position: dict[BasicBlock, int] = {}
     open_blocks: list[BasicBlock] = []
     boundaries: list[int] = []
     path: list[tuple[BasicBlock | None, list[BasicBlock]]] = [(None, list(roots))]
@@ -31,18 +38,18 @@ def _components(roots: list[BasicBlock], inside: set[BasicBlock]) -> list[list[B
         block, unvisited = path[-1]
         if not unvisited:
             path.pop()
-            if block and boundaries[-1] == place[block]:
+            if block and boundaries[-1] == position[block]:
                 start = boundaries.pop()
                 components.append(open_blocks[start:])
                 inside.difference_update(open_blocks[start:])
                 del open_blocks[start:]
         elif (successor := unvisited.pop()) not in inside:
             continue
-        elif successor in place:
-            while boundaries[-1] > place[successor]:
+        elif successor in position:
+            while boundaries[-1] > position[successor]:
                 boundaries.pop()
         else:
-            place[successor] = len(open_blocks)
+            position[successor] = len(open_blocks)
             boundaries.append(len(open_blocks))
             open_blocks.append(successor)
             path.append((successor, list(successor.successors)))

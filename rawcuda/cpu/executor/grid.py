@@ -1,4 +1,4 @@
-"""One launch, cut into batches of whole thread blocks."""
+"""Runs one launch of a kernel, by cutting its grid into batches of whole thread blocks."""
 
 from __future__ import annotations
 
@@ -6,122 +6,109 @@ import itertools
 import math
 from collections.abc import Iterator
 from contextlib import ExitStack
-from typing import Any, Protocol
+from dataclasses import dataclass
+from typing import Literal
 
 import numpy as np
 
-from rawcuda.cpu.executor.batch import Batch
-from rawcuda.cpu.executor.code import Routine
-from rawcuda.cpu.executor.program import DYNAMIC_SHARED, RESERVED_SHARED, Program
-from rawcuda.cpu.heap import Heap
-from rawcuda.cpu.memory import AddressSpace, Region, RegionTable, Store
+from rawcuda.cpu.executor.batch import Batch, KernelContext, LaunchState
+from rawcuda.cpu.executor.errors import FaultError
+from rawcuda.cpu.executor.module_symbols import DYNAMIC_SHARED
+from rawcuda.cpu.executor.program import Kernel
+from rawcuda.cpu.executor.registers import CALLER, FRAME_END
+from rawcuda.cpu.executor.scheduler import Scheduler
+from rawcuda.cpu.memory import Region, RegionTable, Store
+from rawcuda.cpu.status import StatusError
+from rawcuda.spans import thread_of
 
-# Enough threads that NumPy's overhead is small, and few enough that their registers stay in the cache.
-_MOST_THREADS = 1 << 15
-# Threads that contend for a lock cost the square of their number. Deep calls cost memory without bound.
-_MOST_THREADS_IF_COSTLY = 1 << 11
-_BATCH_BYTES = 128 << 20
+# With this many threads NumPy's cost for each call is negligible, and their registers still fit in the cache.
+_MAX_BATCH_THREADS = 1 << 15
+# Some kernels get smaller batches. The time that threads spend on a lock grows with the square of their
+# number, and recursion needs an amount of memory that is not known beforehand.
+_MAX_SMALL_BATCH_THREADS = 1 << 11
+_MAX_BATCH_BYTES = 128 << 20
 
-
-class Host(Protocol):
-    """What a kernel needs of its context."""
-
-    device: int
-    space: AddressSpace
-    reachable_devices: set[int | None]
-
-    @property
-    def heap(self) -> Heap: ...
-
-    @property
-    def stack_bytes(self) -> int: ...
+_grid_ids = itertools.count(1)
 
 
-class Kernel:
-    """What is known of a kernel and of all that it may call."""
-
-    def __init__(self, program: Program, routine: Routine) -> None:
-        self.program = program
-        self.routine = routine
-        self.name = routine.declaration.source_name
-        self.routines = program.reachable_from(routine, through_pointers=True)
-        self.shared = sorted({variable for r in self.routines for variable in r.shared if variable.nbytes})
-        self.static_shared_bytes = sum(
-            variable.nbytes for variable in self.shared if variable != RESERVED_SHARED
-        )
-        self.services = {service for r in self.routines for service in r.services}
-        called = program.reachable_from(routine, through_pointers=False)
-        self.unsupported = min(
-            (r.unsupported for r in called if r.unsupported), key=lambda i: i.line, default=None
-        )
-        self.may_recurse = any(r.calls_through_pointers or r in _called_by(program, r) for r in self.routines)
-
-
+@dataclass
 class Launch:
+    """One launch of a kernel, whose configuration the caller has checked."""
+
+    kernel: Kernel
+    context: KernelContext
     grid: tuple[int, ...]
     block: tuple[int, ...]
-    number: int
-    workspace: int
     dynamic_shared_bytes: int
-    shared_bytes: int  # of each block, with padding
-
-    _numbers = itertools.count(1)
-
-    def __init__(
-        self,
-        kernel: Kernel,
-        host: Host,
-        grid: tuple[int, ...],
-        block: tuple[int, ...],
-        dynamic_shared_bytes: int,
-        arguments: bytes,
-        is_cooperative: bool,
-    ) -> None:
-        self.kernel, self.host, self.grid, self.block = kernel, host, grid, block
-        self.number = next(self._numbers)
-        self.threads_per_block = math.prod(block)
-        self.dynamic_shared_bytes = dynamic_shared_bytes
-        self._arguments, self._is_cooperative = arguments, is_cooperative
-        self.workspace = 0  # where a cooperative grid has its barrier
-        self.arguments_address = np.zeros(1, np.uint64)
-
-        self.shared_bytes, regions = 0, []
-        for name, address, nbytes, _ in [
-            *kernel.shared,
-            DYNAMIC_SHARED._replace(nbytes=dynamic_shared_bytes),
-        ]:
-            regions.append(Region(address, nbytes, name, "shared", offset=self.shared_bytes))
-            self.shared_bytes += nbytes + -nbytes % 32
-        self.shared = RegionTable(regions)
+    arguments: bytes
+    is_cooperative: bool
 
     def run(self) -> Iterator[None]:
-        """Yields often, so that whoever waits can give up."""
-        with ExitStack() as regions:
-            self.arguments_address[0] = self._place(
-                regions, self._arguments, "the kernel's parameters", "arguments"
-            )
-            if self._is_cooperative:
-                self.workspace = self._place(regions, bytes(8), "the grid's barrier", "global")
-            total = math.prod(self.grid)
-            step = total if self._is_cooperative else self._blocks_per_batch()
-            for first in range(0, total, step):
-                yield from Batch(self, range(first, min(first + step, total))).run()
+        """Run the kernel. This yields after every basic block, so that the caller can time out or stop.
 
-    def _place(self, regions: ExitStack, data: bytes, label: str, kind: Any) -> int:
-        space, store = self.host.space, Store(np.frombuffer(data, np.uint8).copy())
+        Raises StatusError if a thread faults.
+        """
+        with ExitStack() as cleanup:
+            state = self._make_state(cleanup)
+            block_count = math.prod(self.grid)
+            # The blocks of a cooperative launch may wait for each other, so they must be in one batch.
+            step = block_count if self.is_cooperative else self._blocks_per_batch(state)
+            for first in range(0, block_count, step):
+                yield from self._run_batch(Batch(state, range(first, min(first + step, block_count))))
+
+    def _run_batch(self, batch: Batch) -> Iterator[None]:
+        routine = self.kernel.routine
+        batch.grow_local_memory(routine.frame_bytes)
+        batch.frame(0)[FRAME_END] = np.array([routine.frame_bytes], np.uint64)
+        try:
+            yield from Scheduler(batch, routine.entry).run()
+        except FaultError as fault:
+            raise StatusError(fault.status, self._describe_fault(fault, batch)) from None
+
+    def _describe_fault(self, fault: FaultError, batch: Batch) -> str:
+        assert fault.instruction
+        program, callers = self.kernel.program, []
+        for depth in range(fault.call_depth, 0, -1):
+            call_site = np.broadcast_to(batch.frame(depth)[CALLER], batch.thread_count)[fault.lane]
+            callers.append(program.symbols.call_sites[call_site].instruction)
+        thread = thread_of(self.kernel.name, *batch.coordinates(fault.lane))
+        return f"{thread}: {fault}, at {program.describe_location(fault.instruction, callers)}"
+
+    def _make_state(self, cleanup: ExitStack) -> LaunchState:
+        kernel, regions, shared_bytes = self.kernel, [], 0
+        dynamic_shared = DYNAMIC_SHARED._replace(nbytes=self.dynamic_shared_bytes)
+        for label, address, nbytes, _ in [*kernel.static_shared, dynamic_shared]:
+            regions.append(Region(address, nbytes, label, "shared", offset=shared_bytes))
+            shared_bytes += nbytes + -nbytes % 32
+        arguments = self._map(cleanup, self.arguments, "the kernel's parameters", "arguments")
+        barrier = self._map(cleanup, bytes(8), "the grid's barrier", "global") if self.is_cooperative else 0
+        return LaunchState(
+            self.context,
+            self.grid,
+            self.block,
+            grid_id=next(_grid_ids),
+            arguments_address=np.array([arguments], np.uint64),
+            grid_barrier_address=barrier,
+            shared_variables=RegionTable(regions),
+            shared_bytes=shared_bytes,
+            dynamic_shared_bytes=self.dynamic_shared_bytes,
+            routine_count=len(kernel.routines),
+            max_register_count=max(routine.register_count for routine in kernel.routines),
+        )
+
+    def _map(self, cleanup: ExitStack, data: bytes, label: str, kind: Literal["arguments", "global"]) -> int:
+        """Put a copy of `data` in device memory until the launch ends, and return its address."""
+        space, store = self.context.space, Store(np.frombuffer(data, np.uint8).copy())
         region = space.add(Region(space.reserve(len(data), gap=512), len(data), label, kind, store))
-        regions.callback(space.freed.pop)  # launches would crowd out the frees that are worth remembering
-        regions.callback(space.remove, region)
+        # The list of freed regions is short. If launches stayed on it, they would push out the user's own.
+        cleanup.callback(space.freed.pop)
+        cleanup.callback(space.remove, region)
         return region.start
 
-    def _blocks_per_batch(self) -> int:
+    def _blocks_per_batch(self, state: LaunchState) -> int:
         kernel = self.kernel
         thread_bytes = sum(16 * routine.register_count + routine.frame_bytes for routine in kernel.routines)
-        block_bytes = thread_bytes * self.threads_per_block + self.shared_bytes
-        is_costly = kernel.may_recurse or "lock" in kernel.services
-        most_threads = _MOST_THREADS_IF_COSTLY if is_costly else _MOST_THREADS
-        return max(1, min(most_threads // self.threads_per_block, _BATCH_BYTES // block_bytes))
-
-
-def _called_by(program: Program, routine: Routine) -> set[Routine]:
-    return {r for callee in routine.callees for r in program.reachable_from(callee, through_pointers=False)}
+        block_bytes = thread_bytes * state.threads_per_block + state.shared_bytes
+        needs_small_batches = kernel.may_recurse or kernel.may_spin_on_lock
+        max_threads = _MAX_SMALL_BATCH_THREADS if needs_small_batches else _MAX_BATCH_THREADS
+        return max(1, min(max_threads // state.threads_per_block, _MAX_BATCH_BYTES // block_bytes))

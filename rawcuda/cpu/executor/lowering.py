@@ -1,216 +1,235 @@
-"""Turns one function's syntax tree into basic blocks of closures."""
+"""Lowers a function: turns its syntax tree into basic blocks, with one closure for each instruction."""
 
 from __future__ import annotations
 
 import math
 from collections import defaultdict
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
 
 import numpy as np
 
 from rawcuda import raw
 from rawcuda.cpu.executor import instructions
-from rawcuda.cpu.executor.code import (
-    BasicBlock,
-    InvalidError,
-    Operation,
-    Place,
-    Routine,
-    UnknownInstructionError,
-    UnsupportedError,
-)
+from rawcuda.cpu.executor.arguments import FrameSlot, RegisterSlot, Slot
+from rawcuda.cpu.executor.code import BasicBlock, Jump, Operation, Step, Transfers
+from rawcuda.cpu.executor.decoder import TERMINATORS, Decoder
+from rawcuda.cpu.executor.errors import FaultError, InvalidPtxError, UnknownInstructionError, UnsupportedError
 from rawcuda.cpu.executor.flow import in_running_order
-from rawcuda.cpu.executor.places import InFrame, InRegisters
-from rawcuda.cpu.executor.scope import Framed, Scope, element_bytes, registers_of
-from rawcuda.cpu.executor.site import ENDS_A_BLOCK, Site
+from rawcuda.cpu.executor.module_symbols import ModuleSymbols
+from rawcuda.cpu.executor.registers import CALLER, FRAME_END, FRAME_START, Register
+from rawcuda.cpu.executor.scope import FrameVariable, Routine, Scope, registers_of
+from rawcuda.cpu.executor.threads import ActiveThreads, Reader
+from rawcuda.cpu.executor.types import element_bytes
 from rawcuda.cpu.executor.validation import check_kernel, check_variable
-from rawcuda.cpu.executor.wave import CALLER, FRAME_END, FRAME_START, FaultError, Reader, Register, Step, Wave
 from rawcuda.ptx import Parameter, Variable
 from rawcuda.ptx.description import body_of
 from rawcuda.ptx.syntax import Block, Directive, Instruction, Label
 from rawcuda.ptx.variables import register_count
 
-if TYPE_CHECKING:
-    from rawcuda.cpu.executor.program import Program
-
 _KNOWN_PTX_VERSION = (9, 0)
-_RETURN = Instruction("ret", (), (), None, 0, None, (0, 0))
+# A function returns when it runs off its end.
+_FINAL_RETURN = Instruction("ret", (), (), None, 0, None, (0, 0))
 
 
-class Lowering:
-    def __init__(self, routine: Routine, program: Program) -> None:
+def lower_routine(routine: Routine, module: ModuleSymbols) -> None:
+    """Fill in a routine from its body. Raises InvalidPtxError, or ImageError for a syntax error."""
+    _Lowering(routine, module).run()
+
+
+class _Lowering:
+    """The state that is needed while one routine is lowered."""
+
+    def __init__(self, routine: Routine, module: ModuleSymbols) -> None:
         self._routine = routine
-        self._program = program
-        self._sites: dict[BasicBlock, list[Site]] = defaultdict(list)
-        self._locals: list[tuple[Scope, Variable]] = []
+        self._module = module
+        self._decoded: dict[BasicBlock, list[Decoder]] = defaultdict(list)
+        self._local_variables: list[tuple[Scope, Variable]] = []
 
     def run(self) -> None:
-        routine, declaration = self._routine, self._routine.declaration
-        scope = Scope(self._program.scope)
-        if declaration.is_kernel:
-            check_kernel(declaration, self._program.description)
-            for p in declaration.parameters:
-                scope.names[p.name] = Framed("arguments", p.offset, p.nbytes, element_bytes(p))
-        else:
-            routine.parameters = [self._place(scope, parameter) for parameter in declaration.parameters]
-            routine.results = [self._place(scope, result) for result in declaration.results]
-        outside = [register for meaning in scope.names.values() for register in registers_of(meaning)]
-
-        # All declarations come first, since a branch may go forward.
-        statements = [*self._declare(body_of(declaration), Scope(scope)), (scope, _RETURN)]
-        # `.local` variables go last in the frame, so that running over their end is noticed.
-        for inner, variable in self._locals:
-            inner.names[variable.name] = self._allot("local", variable)
+        routine, outer_scope = self._routine, self._declare_parameters()
+        # Everything is declared before any instruction is decoded, because a branch may go forward.
+        body = self._declare_block(body_of(routine.declaration), Scope(outer_scope))
+        statements = [*body, (outer_scope, _FINAL_RETURN)]
+        # The `.local` variables go last in the frame, so that an access beyond their end is caught.
+        for scope, variable in self._local_variables:
+            scope.symbols[variable.name] = self._add_to_frame("local", variable)
         routine.frame_bytes += -routine.frame_bytes % 16
 
         block = routine.entry
-        for inner, statement in statements:
+        for scope, statement in statements:
             if isinstance(statement, BasicBlock):
                 block.successors.append(statement)
                 block = statement
             else:
-                block = self._lower(statement, inner, block)
-        order = in_running_order(routine.entry)
-        for block in order:
-            block.rank = next(self._program.ranks)
-        self._plan_registers(order, {FRAME_START, FRAME_END, CALLER, *outside})
+                block = self._add_instruction(statement, scope, block)
+        blocks = in_running_order(routine.entry)
+        for block in blocks:
+            block.rank = next(self._module.block_ranks)
+        parameters = [
+            register for symbol in outer_scope.symbols.values() for register in registers_of(symbol)
+        ]
+        self._analyse_liveness(blocks, {FRAME_START, FRAME_END, CALLER, *parameters})
 
-    def _declare(self, body: Block, scope: Scope) -> Iterator[tuple[Scope, Instruction | BasicBlock]]:
-        """Fill the scopes, and give the instructions and labelled blocks in order."""
+    def _declare_parameters(self) -> Scope:
+        routine, declaration, scope = self._routine, self._routine.declaration, Scope(self._module.scope)
+        if declaration.is_kernel:
+            check_kernel(declaration, self._module.description)
+            for p in declaration.parameters:
+                scope.symbols[p.name] = FrameVariable("arguments", p.offset, p.nbytes, element_bytes(p))
+        else:
+            routine.parameters = [
+                self._declare_slot(parameter, scope) for parameter in declaration.parameters
+            ]
+            routine.results = [self._declare_slot(result, scope) for result in declaration.results]
+        return scope
+
+    def _declare_slot(self, parameter: Parameter, scope: Scope) -> Slot:
+        if parameter.space == "param":
+            scope.symbols[parameter.name] = variable = self._add_to_frame("param", parameter)
+            return FrameSlot(variable.offset, variable.nbytes)
+        scope.declare_register(parameter.name, parameter.type, math.prod(parameter.shape))
+        return RegisterSlot(registers_of(scope.symbols[parameter.name]))
+
+    def _declare_block(self, body: Block, scope: Scope) -> Iterator[tuple[Scope, Instruction | BasicBlock]]:
+        """Declare a block's variables and labels. Yield its instructions, and a BasicBlock for each label."""
         for previous, statement, following in zip(
             (None, *body.statements), body.statements, (*body.statements[1:], None), strict=False
         ):
             if isinstance(statement, Instruction):
                 yield scope, statement
             elif isinstance(statement, Block):
-                yield from self._declare(statement, Scope(scope))
+                yield from self._declare_block(statement, Scope(scope))
             elif isinstance(statement, Variable):
                 self._declare_variable(statement, scope)
-            elif isinstance(statement, Label) and not _is_table(following):
-                if isinstance(scope.names.get(statement.name), BasicBlock):
-                    raise InvalidError(f"Duplicate definition of label '{statement.name}'")
-                scope.names[statement.name] = block = BasicBlock()
+            elif isinstance(statement, Label) and not _takes_a_label(following):
+                if isinstance(scope.symbols.get(statement.name), BasicBlock):
+                    raise InvalidPtxError(f"Duplicate definition of label '{statement.name}'")
+                scope.symbols[statement.name] = block = BasicBlock()
                 yield scope, block
-            elif isinstance(previous, Label) and isinstance(statement, Directive) and _is_table(statement):
-                scope.names[previous.name] = statement
+            elif (
+                isinstance(previous, Label) and isinstance(statement, Directive) and _takes_a_label(statement)
+            ):
+                scope.symbols[previous.name] = statement
 
     def _declare_variable(self, variable: Variable, scope: Scope) -> None:
         check_variable(variable)
         if variable.space == "reg":
-            scope.declare_register(
-                variable.name, variable.type, math.prod(variable.shape), register_count(variable)
-            )
+            components = math.prod(variable.shape)
+            scope.declare_register(variable.name, variable.type, components, register_count(variable))
         elif variable.space == "local":
-            self._locals.append((scope, variable))
+            self._local_variables.append((scope, variable))
         elif variable.space == "param":
-            scope.names[variable.name] = self._allot("param", variable)
+            scope.symbols[variable.name] = self._add_to_frame("param", variable)
         else:
-            self._program.declare(variable, scope)
+            self._module.declare(variable, scope)
 
-    def _allot(self, space: str, variable: Variable | Parameter) -> Framed:
-        self._routine.frame_alignment = max(self._routine.frame_alignment, variable.alignment)
-        start = self._routine.frame_bytes + -self._routine.frame_bytes % max(variable.alignment, 8)
-        self._routine.frame_bytes = start + (variable.nbytes or 0)
-        return Framed(space, start, variable.nbytes or 0, element_bytes(variable))
+    def _add_to_frame(self, space: str, variable: Variable | Parameter) -> FrameVariable:
+        routine, nbytes = self._routine, variable.nbytes or 0
+        start = routine.frame_bytes + -routine.frame_bytes % max(variable.alignment, 8)
+        routine.frame_bytes = start + nbytes
+        routine.frame_alignment = max(routine.frame_alignment, variable.alignment)
+        return FrameVariable(space, start, nbytes, element_bytes(variable))
 
-    def _place(self, scope: Scope, parameter: Parameter) -> Place:
-        if parameter.space == "param":
-            scope.names[parameter.name] = slot = self._allot("param", parameter)
-            return InFrame(slot.offset, slot.nbytes)
-        scope.declare_register(parameter.name, parameter.type, math.prod(parameter.shape), None)
-        return InRegisters(registers_of(scope.names[parameter.name]))
-
-    def _lower(self, instruction: Instruction, scope: Scope, block: BasicBlock) -> BasicBlock:
-        """Add an instruction to a block, and give the block that the next one belongs in."""
-        ends_block = instruction.opcode in ENDS_A_BLOCK
-        following = BasicBlock() if ends_block else block
-        site = Site(instruction, scope, self._routine, self._program, block, following)
-        try:
-            guard = site.read(instruction.guard, "pred") if instruction.guard else None
-            step = instructions.lower(site)
-        except (InvalidError, UnsupportedError) as error:
-            is_newer = self._program.description.version > _KNOWN_PTX_VERSION
-            may_be_valid = is_newer and isinstance(error, UnknownInstructionError)
-            if isinstance(error, InvalidError) and not may_be_valid:
-                error.line = instruction.line
-                raise
-            self._routine.unsupported = self._routine.unsupported or instruction
-            guard, step = None, _refuse
-        self._sites[block].append(site)
-        if ends_block:
-            block.leave = Operation(
-                _guarded_exit(step, guard, block, following) if guard else step, instruction
-            )
-            block.successors += [following] if guard else []
+    def _add_instruction(self, instruction: Instruction, scope: Scope, block: BasicBlock) -> BasicBlock:
+        """Add an instruction to a block, and return the block that the next instruction belongs in."""
+        is_terminator = instruction.opcode in TERMINATORS
+        next_block = BasicBlock() if is_terminator else block
+        decoder = Decoder(instruction, scope, self._routine, self._module, block, next_block)
+        guard, step = self._decode(decoder)
+        self._decoded[block].append(decoder)
+        if is_terminator:
+            if guard:
+                step = _guard_terminator(step, guard, next_block)
+                block.successors.append(next_block)
+            block.terminator = Operation(step, instruction)
         else:
             if guard:
-                site.reads += site.writes  # threads that skip it keep their values
-            block.operations.append(
-                Operation(_guarded(step, guard, site.writes) if guard else step, instruction)
-            )
-        return following
+                step = _guard_step(step, guard, decoder.writes)
+                decoder.reads += decoder.writes  # The threads that skip it keep their old values.
+            block.operations.append(Operation(step, instruction))
+        return next_block
 
-    def _plan_registers(self, blocks: list[BasicBlock], lasting: set[Register]) -> None:
-        """Save to the frame only what another block may read, and drop the rest after its last use."""
+    def _decode(self, decoder: Decoder) -> tuple[Reader | None, Step]:
+        """Return the reader of an instruction's guard predicate, if it has one, and its step."""
+        instruction = decoder.instruction
+        try:
+            guard = decoder.read(instruction.guard, "pred") if instruction.guard else None
+            return guard, instructions.lower(decoder)
+        except UnsupportedError:
+            pass
+        except InvalidPtxError as error:
+            is_newer = self._module.description.version > _KNOWN_PTX_VERSION
+            if not (is_newer and isinstance(error, UnknownInstructionError)):
+                error.line = instruction.line
+                raise
+        # The module still loads. Only the kernels that need this instruction are refused, at their launch.
+        self._routine.unsupported = self._routine.unsupported or instruction
+        return None, _fault_as_unsupported
+
+    def _analyse_liveness(self, blocks: list[BasicBlock], saved: set[Register]) -> None:
+        """Find the registers that each block must save to the frame, and where it can free the others.
+
+        A register is saved if it is in `saved`, or if any block reads it before writing it.
+        """
         for block in blocks:
             written: set[Register] = set()
-            for site in self._sites[block]:
-                lasting.update(register for register in site.reads if register not in written)
-                written.update(site.writes)
-        most_passing = 0
+            for decoded in self._decoded[block]:
+                saved.update(register for register in decoded.reads if register not in written)
+                written.update(decoded.writes)
+        max_temporaries = 0
         for block in blocks:
-            sites, count = self._sites[block], len(block.operations)
-            block.exports = tuple(lasting & {register for site in sites[:count] for register in site.writes})
-            last_use = {
-                register: place for place, site in enumerate(sites) for register in site.reads + site.writes
-            }
+            with_terminator = self._decoded[block]
+            body = with_terminator[: len(block.operations)]
+            block.live_out = tuple(saved & {register for decoded in body for register in decoded.writes})
+            last_use = {r: index for index, d in enumerate(with_terminator) for r in d.reads + d.writes}
             live: set[Register] = set()
-            for place, site in enumerate(sites[:count]):
-                live.update(touched := {*site.reads, *site.writes} - lasting)
-                most_passing = max(most_passing, len(live))
-                done = tuple(register for register in touched if last_use[register] == place)
-                live.difference_update(done)
-                block.operations[place] = block.operations[place]._replace(last_uses=done)
-        self._routine.register_count = len(lasting) + most_passing
+            for index, decoded in enumerate(body):
+                live.update(temporaries := {*decoded.reads, *decoded.writes} - saved)
+                max_temporaries = max(max_temporaries, len(live))
+                dead = tuple(register for register in temporaries if last_use[register] == index)
+                live.difference_update(dead)
+                block.operations[index] = block.operations[index]._replace(last_uses=dead)
+        self._routine.register_count = len(saved) + max_temporaries
 
 
-def _guarded(step: Step, guard: Reader, results: list[Register]) -> Step:
-    def guarded(wave: Wave) -> None:
-        passes = guard(wave)
-        if passes.all():
-            step(wave)
-        elif passes.any():
-            pick = np.flatnonzero(passes)
-            step(part := wave.subset(pick))
+def _guard_step(step: Step, guard: Reader, results: list[Register]) -> Step:
+    """Return a step that runs `step` only for the threads whose guard is true."""
+
+    def guarded(threads: ActiveThreads) -> None:
+        is_enabled = guard(threads)
+        if is_enabled.all():
+            step(threads)
+        elif is_enabled.any():
+            positions = np.flatnonzero(is_enabled)
+            step(enabled := threads.subset(positions))
             for register in results:
-                merged = np.array(wave.each(wave[register]))
-                merged[pick] = part[register]
-                wave[register] = merged
+                merged = np.array(threads.broadcast(threads[register]))
+                merged[positions] = enabled[register]
+                threads[register] = merged
 
     return guarded
 
 
-def _guarded_exit(step: Step, guard: Reader, block: BasicBlock, following: BasicBlock) -> Step:
-    def guarded(wave: Wave) -> None:
-        passes = guard(wave)
-        if passes.all():
-            step(wave)
-        elif not passes.any():
-            wave.batch.jump(block, following, wave.depth, wave.lanes)
-        else:
-            wave.batch.jump(block, following, wave.depth, wave.lanes[~passes])
-            step(wave.subset(np.flatnonzero(passes)))
+def _guard_terminator(step: Step, guard: Reader, next_block: BasicBlock) -> Step:
+    """Return a step that runs `step` for the threads whose guard is true, and lets the rest fall through."""
+
+    def guarded(threads: ActiveThreads) -> Transfers | None:
+        is_enabled = guard(threads)
+        if is_enabled.all():
+            return step(threads)
+        if not is_enabled.any():
+            return [Jump(next_block, threads.depth, threads.lanes)]
+        transfers = step(threads.subset(np.flatnonzero(is_enabled))) or ()
+        return [Jump(next_block, threads.depth, threads.lanes[~is_enabled]), *transfers]
 
     return guarded
 
 
-def _refuse(wave: Wave) -> None:
-    raise FaultError(
-        wave.lanes[0], "the CPU driver does not run this instruction", raw.CUDA_ERROR_NOT_SUPPORTED
-    )
+def _fault_as_unsupported(threads: ActiveThreads) -> None:
+    problem = "the CPU driver does not run this instruction"
+    raise FaultError(threads.lanes[0], problem, raw.CUDA_ERROR_NOT_SUPPORTED)
 
 
-def _is_table(statement: object) -> bool:
-    """Whether a label before this names it, rather than a place in the code."""
+def _takes_a_label(statement: object) -> bool:
+    """Return whether a label before this statement is its name, and not a target for branches."""
     return isinstance(statement, Directive) and statement.name != "pragma"

@@ -1,27 +1,33 @@
-"""What names mean inside a function."""
+"""Scopes, and the things that a name in a PTX function can refer to."""
 
 from __future__ import annotations
 
 import re
+from dataclasses import dataclass, field
 from typing import NamedTuple, TypeAlias
 
-from rawcuda.cpu.executor.code import BasicBlock, Routine, SharedVariable
+from rawcuda.cpu.executor.arguments import Slot
+from rawcuda.cpu.executor.code import BasicBlock
+from rawcuda.cpu.executor.errors import InvalidPtxError
+from rawcuda.cpu.executor.registers import Register
 from rawcuda.cpu.executor.types import DTYPES
-from rawcuda.cpu.executor.wave import Register
-from rawcuda.ptx import Parameter, Variable
-from rawcuda.ptx.syntax import Directive
+from rawcuda.ptx import Function
+from rawcuda.ptx.syntax import Directive, Instruction
 
 
-class Fixed(NamedTuple):
-    """A variable whose address is known at load."""
+class StaticVariable(NamedTuple):
+    """A `.global` or `.const` variable. Its address is known once the module is loaded."""
 
-    space: str
     address: int
     element_bytes: int
 
 
-class Framed(NamedTuple):
-    """A `.local` or `.param` variable in the frame, or a kernel's parameter in its block of arguments."""
+class FrameVariable(NamedTuple):
+    """A variable at an offset from an address that is known only at run time.
+
+    If `space` is "local" or "param", the offset is from the start of the current call's frame. If it is
+    "arguments", the variable is a kernel's parameter, and the offset is into the launch's arguments.
+    """
 
     space: str
     offset: int
@@ -29,53 +35,94 @@ class Framed(NamedTuple):
     element_bytes: int
 
 
-class Opaque:
-    """A texture, sampler or surface."""
+class SharedVariable(NamedTuple):
+    """A `.shared` variable. `nbytes` is 0 for dynamic shared memory, whose size each launch chooses."""
+
+    label: str
+    address: int
+    nbytes: int
+    element_bytes: int = 1
 
 
-# A vector register, or one of 128 bits, is a list of plain ones.
-Meaning: TypeAlias = (
-    Register | list[Register] | Fixed | Framed | SharedVariable | Routine | BasicBlock | Directive | Opaque
+class OpaqueVariable:
+    """A texture, sampler or surface. A module may declare one, but no kernel that uses it can run."""
+
+
+@dataclass(eq=False)
+class Routine:
+    """A kernel or a device function. Lowering fills in all but the first two fields."""
+
+    declaration: Function
+    address: int
+    entry: BasicBlock = field(default_factory=BasicBlock)
+    parameters: list[Slot] = field(default_factory=list)
+    results: list[Slot] = field(default_factory=list)
+    frame_bytes: int = 0
+    frame_alignment: int = 16
+    register_count: int = 0  # This is the greatest number of registers that hold values at the same time.
+    callees: set[Routine] = field(default_factory=set)
+    calls_through_pointers: bool = False
+    may_spin_on_lock: bool = False
+    shared_variables: set[SharedVariable] = field(default_factory=set)
+    syscalls: set[str] = field(default_factory=set)
+    unsupported: Instruction | None = None  # This is its first instruction that the executor cannot run.
+
+
+# A vector register, or one of 128 bits, is a list of scalar registers. A label is a BasicBlock, or a
+# Directive if it names a table or a prototype.
+Symbol: TypeAlias = (
+    Register
+    | list[Register]
+    | StaticVariable
+    | FrameVariable
+    | SharedVariable
+    | OpaqueVariable
+    | Routine
+    | BasicBlock
+    | Directive
 )
 
 
 class Scope:
+    """The names that a module, a parameter list or a block in braces declares."""
+
     def __init__(self, outer: Scope | None = None) -> None:
-        self.names: dict[str, Meaning] = {}
-        self._families: dict[str, tuple[int, str, int]] = {}
+        self.symbols: dict[str, Symbol] = {}
+        self._numbered_registers: dict[str, tuple[int, str, int]] = {}
         self._outer = outer
 
-    def declare_register(self, name: str, type_name: str, lanes: int, count: int | None) -> None:
+    def declare_register(self, name: str, ptx_type: str, components: int, count: int | None = None) -> None:
+        """Declare one register, or the `count` registers of a declaration such as `%r<1000>`."""
         if count is None:
-            self.names[name] = _registers(name, type_name, lanes)
-        else:  # `%r<1000>`: made when used
-            self._families[name] = count, type_name, lanes
+            self.symbols[name] = _make_register(name, ptx_type, components)
+        else:
+            # Compilers declare far more than they use, so `find` makes each one on demand.
+            self._numbered_registers[name] = count, ptx_type, components
 
-    def find(self, name: str) -> Meaning | None:
-        if name not in self.names and (numbered := re.fullmatch(r"(.*?)(\d{1,9})", name)):
-            # A family's own name may end in a digit.
-            for cut in range(len(numbered[1]), len(name)):
-                count, type_name, lanes = self._families.get(name[:cut], (0, "", 0))
-                if int(name[cut:]) < count:
-                    self.names[name] = _registers(name, type_name, lanes)
-        if name in self.names:
-            return self.names[name]
+    def find(self, name: str) -> Symbol | None:
+        """Look a name up in this scope, and then in the outer ones."""
+        if name not in self.symbols and (numbered := re.fullmatch(r"(.*?)(\d{1,9})", name)):
+            # The declared prefix may itself end in a digit, so every split of the digits has to be tried.
+            for split in range(len(numbered[1]), len(name)):
+                count, ptx_type, components = self._numbered_registers.get(name[:split], (0, "", 0))
+                if int(name[split:]) < count:
+                    self.symbols[name] = _make_register(name, ptx_type, components)
+        if name in self.symbols:
+            return self.symbols[name]
         return self._outer.find(name) if self._outer else None
 
 
-def element_bytes(declaration: Variable | Parameter) -> int:
-    """Return the size of one element of an array. A texture, sampler or surface counts as its handle."""
-    return 16 if declaration.type == "b128" else DTYPES.get(declaration.type, DTYPES["b64"]).itemsize
+def registers_of(symbol: Symbol) -> list[Register]:
+    """Return the scalar registers that a symbol consists of. The list is empty if it is not a register."""
+    if isinstance(symbol, Register):
+        return [symbol]
+    return symbol if isinstance(symbol, list) else []
 
 
-def registers_of(meaning: Meaning) -> list[Register]:
-    if isinstance(meaning, Register):
-        return [meaning]
-    return meaning if isinstance(meaning, list) else []
-
-
-def _registers(name: str, type_name: str, lanes: int) -> Register | list[Register]:
-    if type_name == "b128":
-        type_name, lanes = "b64", 2
-    registers = [Register(name, DTYPES[type_name]) for _ in range(lanes)]
-    return registers if lanes > 1 else registers[0]
+def _make_register(name: str, ptx_type: str, components: int) -> Register | list[Register]:
+    if ptx_type == "b128":
+        ptx_type, components = "b64", 2
+    if ptx_type not in DTYPES:
+        raise InvalidPtxError(f"register '{name}' cannot have the type .{ptx_type}")
+    registers = [Register(name, DTYPES[ptx_type]) for _ in range(components)]
+    return registers if components > 1 else registers[0]

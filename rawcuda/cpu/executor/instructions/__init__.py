@@ -1,9 +1,15 @@
-"""The instruction set, one family a file. Each handler takes a `Site` and gives the step that runs it."""
+"""The instruction set, with one file for each family of instructions.
+
+A handler, registered with `@lowers`, is called once when a module is loaded. It takes the instruction's
+`Decoder`, and returns the closure that runs the instruction.
+"""
 
 from __future__ import annotations
 
-from rawcuda.cpu.executor.code import UnknownInstructionError, UnsupportedError
-from rawcuda.cpu.executor.instructions import (  # noqa: F401 (importing one registers its handlers)
+from rawcuda.cpu.executor.code import Step
+from rawcuda.cpu.executor.decoder import HANDLERS, Decoder
+from rawcuda.cpu.executor.errors import UnknownInstructionError, UnsupportedError
+from rawcuda.cpu.executor.instructions import (  # noqa: F401 (importing a module registers its handlers)
     atomic,
     barrier,
     bits,
@@ -16,11 +22,9 @@ from rawcuda.cpu.executor.instructions import (  # noqa: F401 (importing one reg
     memory,
     warp,
 )
-from rawcuda.cpu.executor.site import HANDLERS, Site
 from rawcuda.cpu.executor.types import DTYPES
-from rawcuda.cpu.executor.wave import Step
 
-UNSUPPORTED = frozenset(
+_UNSUPPORTED_OPCODES = frozenset(
     """
     tex tld4 txq istypep suld sust sured suq
     mma wmma wgmma movmatrix tcgen05 tensormap
@@ -28,7 +32,7 @@ UNSUPPORTED = frozenset(
     vadd vsub vabsdiff vmin vmax vshl vshr vmad vset
     """.split()  # noqa: SIM905
 )
-# Parts of supported instructions that belong to those same features, or to devices after sm_90.
+# These modifiers of supported opcodes belong to the features above, or to devices newer than sm_90.
 _UNSUPPORTED_MODIFIERS = frozenset(
     """
     bulk mbarrier shared::cluster
@@ -37,17 +41,21 @@ _UNSUPPORTED_MODIFIERS = frozenset(
 )
 
 
-def lower(site: Site) -> Step:
-    modifiers = site.instruction.modifiers
-    if site.opcode in UNSUPPORTED or _UNSUPPORTED_MODIFIERS.intersection(modifiers):
+def lower(decoder: Decoder) -> Step:
+    """Return the step that runs an instruction. Raises InvalidPtxError or UnsupportedError if there is none.
+
+    The messages have the wording of ptxas, so that a search for them finds the same advice.
+    """
+    opcode, modifiers = decoder.opcode, decoder.instruction.modifiers
+    if opcode in _UNSUPPORTED_OPCODES or _UNSUPPORTED_MODIFIERS.intersection(modifiers):
         raise UnsupportedError
-    if site.opcode not in HANDLERS:
-        raise UnknownInstructionError(f"Not a name of any known instruction: '{site.opcode}'")
+    if opcode not in HANDLERS:
+        raise UnknownInstructionError(f"Not a name of any known instruction: '{opcode}'")
     last_type = next((modifier for modifier in reversed(modifiers) if modifier in DTYPES), None)
-    for types, handler in HANDLERS[site.opcode]:
+    for types, handler in HANDLERS[opcode]:
         if types is None or last_type in types:
-            step = handler(site)
-            if site.unread:
-                raise UnknownInstructionError(f"Unknown modifier '.{site.unread[0]}' for '{site.opcode}'")
+            step = handler(decoder)
+            if decoder.unread:
+                raise UnknownInstructionError(f"Unknown modifier '.{decoder.unread[0]}' for '{opcode}'")
             return step
-    raise UnknownInstructionError(f"Unexpected instruction types specified for '{site.opcode}'")
+    raise UnknownInstructionError(f"Unexpected instruction types specified for '{opcode}'")

@@ -1,207 +1,201 @@
-"""Calls, returns and the stack."""
+"""Calls, returns, and the instructions that allocate on the stack."""
 
 from __future__ import annotations
-
-from typing import NamedTuple
 
 import numpy as np
 
 from rawcuda import raw
-from rawcuda.cpu.executor.code import BasicBlock, InvalidError, Place, Routine, UnsupportedError
-from rawcuda.cpu.executor.places import InFrame, InRegisters, Literal
-from rawcuda.cpu.executor.scope import Framed
-from rawcuda.cpu.executor.services import SERVICES
-from rawcuda.cpu.executor.site import Site, lowers
-from rawcuda.cpu.executor.wave import CALLER, FRAME_END, FRAME_START, FaultError, Register, Step, Wave
+from rawcuda.cpu.executor.arguments import FrameSlot, LiteralSlot, RegisterSlot, Slot
+from rawcuda.cpu.executor.code import Jump, Step, Transfers
+from rawcuda.cpu.executor.decoder import SINK, Decoder, lowers
+from rawcuda.cpu.executor.errors import FaultError, InvalidPtxError, UnsupportedError
+from rawcuda.cpu.executor.module_symbols import CallSite
+from rawcuda.cpu.executor.registers import CALLER, FRAME_END, FRAME_START
+from rawcuda.cpu.executor.scope import FrameVariable, Routine, registers_of
+from rawcuda.cpu.executor.syscalls import SYSCALLS
+from rawcuda.cpu.executor.threads import ActiveThreads
 from rawcuda.cpu.memory import Lanes
 from rawcuda.ptx import Function
-from rawcuda.ptx.syntax import Group, Instruction, Name, Operand
+from rawcuda.ptx.syntax import Group, Name, Operand
 
-MOST_LOCAL_BYTES = 512 << 10
-_MOST_BATCH_BYTES = 256 << 20
-_LEAST_CALL_BYTES = 8  # a GPU keeps at least a return address for each level of recursion
-
-
-class CallSite(NamedTuple):
-    results: list[Place]
-    following: BasicBlock
-    instruction: Instruction
+MAX_LOCAL_BYTES = 512 << 10  # This is a GPU's limit for one thread.
+_MAX_BATCH_STACK_BYTES = 256 << 20
+_MIN_CALL_BYTES = 8  # A GPU keeps at least a return address on the stack for each level of recursion.
 
 
-@lowers("call", ends_block=True)
-def _call(site: Site) -> Step:
-    site.flag("uni")
-    operands = list(site.operands(1, 2, 3, 4))
-    results = _places(site, operands.pop(0)) if isinstance(operands[0], Group) else []
+@lowers("call", terminator=True)
+def _call(decoder: Decoder) -> Step:
+    """The operands are `(results), function, (arguments), prototype`. Only the function is required."""
+    decoder.flag("uni")
+    operands = list(decoder.operands(1, 2, 3, 4))
+    results = _decode_slots(decoder, operands.pop(0)) if isinstance(operands[0], Group) else []
     if not operands:
-        raise InvalidError("'call' needs a function")
-    arguments = _places(site, operands[1]) if operands[1:] and isinstance(operands[1], Group) else []
-    callee, program = site.meaning(operands[0]), site.program
-    site.block.successors.append(following := site.following)
-    number = np.array([len(program.call_sites)], np.uint64)
-    program.call_sites.append(CallSite(results, following, site.instruction))
+        raise InvalidPtxError("'call' needs a function after its list of results")
+    arguments = _decode_slots(decoder, operands[1]) if operands[1:] and isinstance(operands[1], Group) else []
+    callee, module = decoder.resolve(operands[0]), decoder.module
+    decoder.block.successors.append(decoder.next_block)
+    call_site = np.array([len(module.call_sites)], np.uint64)
+    module.call_sites.append(CallSite(decoder.instruction, results, decoder.next_block))
 
-    def enter(wave: Wave, routine: Routine) -> None:
-        if len(routine.parameters) != len(arguments) or len(routine.results) < len(results):
-            problem = f"it calls {routine.declaration.source_name} with the wrong parameters"
-            raise FaultError(wave.lanes[0], problem, raw.CUDA_ERROR_LAUNCH_FAILED)
-        inner = Wave(wave.batch, wave.depth + 1, wave.lanes)
-        inner[CALLER], inner[FRAME_START] = number, _aligned(wave[FRAME_END], routine.frame_alignment)
-        _extend_stack(inner, inner[FRAME_START] + routine.frame_bytes)
+    def enter(threads: ActiveThreads, routine: Routine) -> Jump:
+        inner = ActiveThreads(threads.batch, threads.depth + 1, threads.lanes)
+        inner[CALLER], inner[FRAME_START] = call_site, _align_up(threads[FRAME_END], routine.frame_alignment)
+        _set_frame_end(inner, inner[FRAME_START] + routine.frame_bytes)
         inner.save([CALLER, FRAME_START, FRAME_END])
         for argument, parameter in zip(arguments, routine.parameters, strict=True):
-            parameter.put(inner, argument.get(wave, parameter.nbytes))
-        wave.batch.resume(routine.entry, inner.depth, inner.lanes)
+            parameter.put(inner, argument.get(threads, parameter.nbytes))
+        return Jump(routine.entry, inner.depth, inner.lanes)
 
     if isinstance(callee, Routine):
-        _check_call(callee.declaration, arguments, results)
-    if isinstance(callee, Routine) and callee.declaration.has_body:
-        site.routine.callees.add(callee)
-        return lambda wave: enter(wave, callee)
-    if isinstance(callee, Routine):
-        return _call_service(site, callee.declaration.name, arguments, results)
-    site.routine.calls_through_pointers = True
-    read = site.read(operands[0], "u64")
+        _check_direct_call(callee.declaration, arguments, results)
+        if not callee.declaration.has_body:
+            return _system_call(decoder, callee.declaration.name, arguments, results)
+        decoder.routine.callees.add(callee)
+        return lambda threads: [enter(threads, callee)]
+    decoder.routine.calls_through_pointers = True
+    read_pointer = decoder.read(operands[0], "u64")
 
-    def through_pointers(wave: Wave) -> None:
-        addresses = wave.each(read(wave))
+    def call_through_pointers(threads: ActiveThreads) -> Transfers:
+        addresses, jumps = threads.broadcast(read_pointer(threads)), []
         for address in np.unique(addresses).tolist():
-            part = wave.subset(np.flatnonzero(addresses == address))
-            if address not in program.functions:
+            callers = threads.subset(np.flatnonzero(addresses == address))
+            routine = module.functions_by_address.get(address)
+            if routine is None:
                 problem = f"it calls {address:#x}, which is no function of its module"
-                raise FaultError(part.lanes[0], problem, raw.CUDA_ERROR_INVALID_PC)
-            enter(part, program.functions[address])
+                raise FaultError(callers.lanes[0], problem, raw.CUDA_ERROR_INVALID_PC)
+            if len(routine.parameters) != len(arguments) or len(routine.results) < len(results):
+                problem = f"it calls {routine.declaration.source_name} with the wrong parameters"
+                raise FaultError(callers.lanes[0], problem, raw.CUDA_ERROR_LAUNCH_FAILED)
+            jumps.append(enter(callers, routine))
+        return jumps
 
-    return through_pointers
+    return call_through_pointers
 
 
-@lowers("ret", ends_block=True)
-def _return(site: Site) -> Step:
-    site.flag("uni")
-    routine, call_sites = site.routine, site.program.call_sites
+@lowers("ret", terminator=True)
+def _return(decoder: Decoder) -> Step:
+    decoder.flag("uni")
+    routine, call_sites = decoder.routine, decoder.module.call_sites
     if routine.declaration.is_kernel:
-        return lambda wave: wave.batch.retire(wave.lanes)
+        return lambda threads: threads.batch.exit_threads(threads.lanes)
 
-    def step(wave: Wave) -> None:
-        callers = wave[CALLER]
-        numbers = np.unique(callers).tolist()
-        for number in numbers:
-            inner = wave if len(numbers) == 1 else wave.subset(np.flatnonzero(callers == number))
-            outer = Wave(wave.batch, wave.depth - 1, inner.lanes)
-            for target, result in zip(call_sites[number].results, routine.results, strict=False):
+    def step(threads: ActiveThreads) -> Transfers:
+        # Threads that run a function together may have called it from different places.
+        callers, jumps = threads[CALLER], []
+        indices = np.unique(callers).tolist()
+        for index in indices:
+            inner = threads if len(indices) == 1 else threads.subset(np.flatnonzero(callers == index))
+            outer = ActiveThreads(threads.batch, threads.depth - 1, inner.lanes)
+            for target, result in zip(call_sites[index].results, routine.results, strict=False):
                 target.put(outer, result.get(inner, target.nbytes))
-            wave.batch.resume(call_sites[number].following, outer.depth, outer.lanes)
+            jumps.append(Jump(call_sites[index].next_block, outer.depth, outer.lanes))
+        return jumps
 
     return step
 
 
 @lowers("alloca")
-def _allocate(site: Site) -> Step:
-    kind = site.choice("u32", "u64")
-    site.flag("local")
-    target, size, *alignment = site.operands(2, 3)
-    read, write = site.read(size, kind), site.write(target, kind)
-    multiple = max([8, *(value for value in alignment if isinstance(value, int))])
-    site.routine.services.add("alloca")
-    site.writes.append(FRAME_END)
+def _allocate_on_stack(decoder: Decoder) -> Step:
+    ptx_type = decoder.choice("u32", "u64")
+    decoder.flag("local")
+    target, size, *rest = decoder.operands(2, 3)
+    read_size, write = decoder.read(size, ptx_type), decoder.write(target, ptx_type)
+    alignment = max([8, *(value for value in rest if isinstance(value, int))])
+    decoder.writes.append(FRAME_END)
 
-    def step(wave: Wave) -> None:
-        start = _aligned(wave[FRAME_END], multiple)
-        _extend_stack(wave, start + np.minimum(read(wave), 2 * MOST_LOCAL_BYTES))
-        write(wave, start)
+    def step(threads: ActiveThreads) -> None:
+        start = _align_up(threads[FRAME_END], alignment)
+        # The size is capped so that a huge one overflows the stack, and does not wrap around.
+        _set_frame_end(threads, start + np.minimum(read_size(threads), 2 * MAX_LOCAL_BYTES))
+        write(threads, start)
 
     return step
 
 
 @lowers("stacksave stackrestore")
-def _mark_stack(site: Site) -> Step:
-    kind, (mark,) = site.choice("u32", "u64"), site.operands(1)
-    if site.opcode == "stacksave":
-        write = site.write(mark, kind)
-        return lambda wave: write(wave, wave[FRAME_END])
-    read = site.read(mark, kind)
-    site.writes.append(FRAME_END)
-    return lambda wave: _extend_stack(wave, read(wave).astype(np.uint64))
+def _save_or_restore_stack(decoder: Decoder) -> Step:
+    ptx_type, (stack_pointer,) = decoder.choice("u32", "u64"), decoder.operands(1)
+    if decoder.opcode == "stacksave":
+        write = decoder.write(stack_pointer, ptx_type)
+        return lambda threads: write(threads, threads[FRAME_END])
+    read = decoder.read(stack_pointer, ptx_type)
+    decoder.writes.append(FRAME_END)
+    return lambda threads: _set_frame_end(threads, read(threads).astype(np.uint64))
 
 
-def _check_call(callee: Function, arguments: list[Place], results: list[Place]) -> None:
-    """Raise InvalidError if a direct call does not match the declaration of its function."""
+def _decode_slots(decoder: Decoder, group: Operand) -> list[Slot]:
+    """Decode a call's list of arguments or of results."""
+    slots: list[Slot] = []
+    for operand in decoder.elements(group):
+        if isinstance(operand, int | float) or operand == SINK:
+            value = 0 if isinstance(operand, Name) else operand
+            slots.append(LiteralSlot(decoder.read(value, "b32"), decoder.read(value, "b64")))
+        elif registers := registers_of(symbol := decoder.resolve(operand)):
+            decoder.reads += registers
+            slots.append(RegisterSlot(registers))
+        elif isinstance(symbol, FrameVariable) and symbol.space == "param":
+            slots.append(FrameSlot(symbol.offset, symbol.nbytes))
+        else:
+            raise InvalidPtxError("an argument of 'call' must be a register, a constant or a .param variable")
+    return slots
+
+
+def _check_direct_call(callee: Function, arguments: list[Slot], results: list[Slot]) -> None:
+    """Raise InvalidPtxError if a call does not match the declaration of its function."""
     if callee.is_kernel:
-        raise InvalidError(f"'{callee.name}' is a kernel, and 'call' needs a device function")
+        raise InvalidPtxError(f"'{callee.name}' is a kernel, and 'call' needs a device function")
     if not all(parameter.nbytes for parameter in callee.parameters):
         raise UnsupportedError  # An array of unknown size holds the arguments of a variadic function.
-    for noun, given, declared in [
-        ("parameters", arguments, callee.parameters),
-        ("results", results, callee.results),
-    ]:
+    lists = {"parameters": (arguments, callee.parameters), "results": (results, callee.results)}
+    for noun, (given, declared) in lists.items():
         if len(given) != len(declared):
-            raise InvalidError(
+            raise InvalidPtxError(
                 f"Call has wrong number of {noun}: '{callee.name}' has {len(declared)}, not {len(given)}"
             )
-        for place, parameter in zip(given, declared, strict=True):
-            if isinstance(place, InRegisters) and place.nbytes != parameter.nbytes:
-                raise InvalidError(
+        for slot, parameter in zip(given, declared, strict=True):
+            if isinstance(slot, RegisterSlot) and slot.nbytes != parameter.nbytes:
+                raise InvalidPtxError(
                     f"Type of argument does not match formal parameter '{parameter.name}': "
-                    f"it takes {parameter.nbytes} bytes, and the register has {place.nbytes}"
+                    f"it takes {parameter.nbytes} bytes, and the register has {slot.nbytes}"
                 )
 
 
-def _call_service(site: Site, name: str, arguments: list[Place], results: list[Place]) -> Step:
-    if name.startswith(("cuda", "__cuda")):  # the device runtime: launches from kernels, and grid groups
-        raise UnsupportedError
-    if name not in SERVICES or len(arguments) != SERVICES[name].__code__.co_argcount - 1:
-        raise InvalidError(f"Unresolved extern function '{name}'")
-    site.routine.services.add(name)
-    following = site.following
+def _system_call(decoder: Decoder, name: str, arguments: list[Slot], results: list[Slot]) -> Step:
+    """Return the step for a call to a function that the module declares but does not define."""
+    if name.startswith(("cuda", "__cuda")):
+        raise UnsupportedError  # These belong to the device runtime, which launches kernels from kernels.
+    syscall, next_block = SYSCALLS.get(name), decoder.next_block
+    if syscall is None or len(arguments) != syscall.parameter_count:
+        raise InvalidPtxError(f"Unresolved extern function '{name}'")
+    decoder.routine.syscalls.add(name)
+    # The bytes of a word that lie beyond a narrow argument are junk.
+    masks = {slot: np.uint64(2 ** (8 * min(slot.nbytes, 8)) - 1) for slot in arguments}
 
-    def step(wave: Wave) -> None:
-        masks = [np.uint64(2 ** (8 * min(place.nbytes, 8)) - 1) for place in arguments]
-        values = [
-            wave.each(place.get(wave, 8)[0] & mask) for place, mask in zip(arguments, masks, strict=True)
-        ]
-        outcome = SERVICES[name](wave, *values)
-        for place in results:
-            place.put(wave, [np.array(outcome, np.uint64)])
-        wave.batch.resume(following, wave.depth, wave.lanes)
+    def step(threads: ActiveThreads) -> Transfers:
+        values = [threads.broadcast(slot.get(threads, 8)[0] & masks[slot]) for slot in arguments]
+        returned = syscall.run(threads, *values)
+        for slot in results:
+            slot.put(threads, [np.array(returned, np.uint64)])
+        return [Jump(next_block, threads.depth, threads.lanes)]
 
     return step
 
 
-def _places(site: Site, group: Operand) -> list[Place]:
-    places: list[Place] = []
-    for operand in site.elements(group):
-        if isinstance(operand, int | float) or operand == Name("_"):
-            value = 0 if isinstance(operand, Name) else operand
-            places.append(Literal(site.read(value, "b32"), site.read(value, "b64")))
-        elif isinstance(meaning := site.meaning(operand), Register | list):
-            registers = meaning if isinstance(meaning, list) else [meaning]
-            site.reads += registers
-            places.append(InRegisters(registers))
-        elif isinstance(meaning, Framed) and meaning.space == "param":
-            places.append(InFrame(meaning.offset, meaning.nbytes))
-        else:
-            raise InvalidError("a call passes registers, constants and .param variables")
-    return places
+def _align_up(offsets: Lanes, alignment: int) -> Lanes:
+    return (offsets + (alignment - 1)) // alignment * alignment
 
 
-def _aligned(offsets: Lanes, multiple: int) -> Lanes:
-    return (offsets + (multiple - 1)) // multiple * multiple
-
-
-def _extend_stack(wave: Wave, ends: Lanes) -> None:
-    batch, most = wave.batch, int(ends.max())
-    launch = batch.launch
-    levels = wave.depth - len(launch.kernel.routines)
-    lane = wave.lanes[int(ends.argmax())]
-    if levels * _LEAST_CALL_BYTES > launch.host.stack_bytes:
+def _set_frame_end(threads: ActiveThreads, ends: Lanes) -> None:
+    """Move the top of each thread's stack. Raises FaultError if a stack overflows."""
+    batch, launch, depth = threads.batch, threads.batch.launch, threads.depth
+    nbytes, lane = int(ends.max()), threads.lanes[int(ends.argmax())]
+    stack_size = launch.context.stack_bytes
+    if (depth - launch.routine_count) * _MIN_CALL_BYTES > stack_size:
+        raise FaultError(lane, f"its stack overflows, {depth} calls deep; stack_size is {stack_size:,} bytes")
+    register_bytes = 8 * depth * launch.max_register_count
+    if nbytes > MAX_LOCAL_BYTES or (nbytes + register_bytes) * batch.thread_count > _MAX_BATCH_STACK_BYTES:
         raise FaultError(
-            lane,
-            f"its stack overflows, {wave.depth} calls deep; stack_size is {launch.host.stack_bytes:,} bytes",
+            lane, f"its stack overflows, with {nbytes:,} bytes of local memory {depth} calls deep"
         )
-    registers = 8 * wave.depth * max(routine.register_count for routine in launch.kernel.routines)
-    if most > MOST_LOCAL_BYTES or (most + registers) * batch.count > _MOST_BATCH_BYTES:
-        raise FaultError(
-            lane, f"its stack overflows, with {most:,} bytes of local memory {wave.depth} calls deep"
-        )
-    batch.grow_local(most)
-    wave[FRAME_END] = ends
+    batch.grow_local_memory(nbytes)
+    threads[FRAME_END] = ends

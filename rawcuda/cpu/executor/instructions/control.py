@@ -1,70 +1,73 @@
-"""Branches, and the ways that a thread stops."""
+"""Branches, and the instructions that stop or pause a thread."""
 
 from __future__ import annotations
 
 import numpy as np
 
 from rawcuda import raw
-from rawcuda.cpu.executor.code import BasicBlock, InvalidError
-from rawcuda.cpu.executor.site import Site, lowers
-from rawcuda.cpu.executor.wave import FaultError, Step, Wave
+from rawcuda.cpu.executor.code import BasicBlock, Jump, Step, Transfers
+from rawcuda.cpu.executor.decoder import Decoder, lowers
+from rawcuda.cpu.executor.errors import FaultError, InvalidPtxError
+from rawcuda.cpu.executor.threads import ActiveThreads
 from rawcuda.ptx.syntax import Directive, Name, Operand
 
 
-@lowers("bra", ends_block=True)
-def _branch(site: Site) -> Step:
-    site.flag("uni")
-    source, target = site.block, _successor(site, *site.operands(1))
-    return lambda wave: wave.batch.jump(source, target, wave.depth, wave.lanes)
+@lowers("bra", terminator=True)
+def _branch(decoder: Decoder) -> Step:
+    decoder.flag("uni")
+    target = _add_successor(decoder, *decoder.operands(1))
+    return lambda threads: [Jump(target, threads.depth, threads.lanes)]
 
 
-@lowers("brx", ends_block=True)
-def _branch_by_index(site: Site) -> Step:
-    site.choice("idx")
-    site.flag("uni")
-    index, name = site.operands(2)
-    if not isinstance(table := site.meaning(name), Directive):
-        raise InvalidError("'brx' needs a list of .branchtargets")
-    targets = [_successor(site, Name(label.strip())) for label in table.arguments.split(",")]
-    read, source = site.read(index, "u32"), site.block
+@lowers("brx", terminator=True)
+def _branch_by_index(decoder: Decoder) -> Step:
+    decoder.choice("idx")
+    decoder.flag("uni")
+    index, name = decoder.operands(2)
+    if not isinstance(table := decoder.resolve(name), Directive):
+        raise InvalidPtxError("the second operand of 'brx' must be the label of a .branchtargets list")
+    targets = [_add_successor(decoder, Name(label.strip())) for label in table.arguments.split(",")]
+    read_index = decoder.read(index, "u32")
 
-    def step(wave: Wave) -> None:
-        choices = wave.each(read(wave))
-        for choice in np.unique(choices).tolist():
-            lanes = wave.lanes[choices == choice]
-            if choice >= len(targets):
-                problem = f"it takes branch {choice} of a table of {len(targets)}"
+    def step(threads: ActiveThreads) -> Transfers:
+        indices, jumps = threads.broadcast(read_index(threads)), []
+        for index in np.unique(indices).tolist():
+            lanes = threads.lanes[indices == index]
+            if index >= len(targets):
+                problem = f"it branches to index {index} of a jump table that has {len(targets)} entries"
                 raise FaultError(lanes[0], problem, raw.CUDA_ERROR_INVALID_PC)
-            wave.batch.jump(source, targets[choice], wave.depth, lanes)
+            jumps.append(Jump(targets[index], threads.depth, lanes))
+        return jumps
 
     return step
 
 
-@lowers("exit", ends_block=True)
-def _exit(_site: Site) -> Step:
-    return lambda wave: wave.batch.retire(wave.lanes)
+@lowers("exit", terminator=True)
+def _exit(_decoder: Decoder) -> Step:
+    return lambda threads: threads.batch.exit_threads(threads.lanes)
 
 
-@lowers("trap brkpt", ends_block=True)
-def _trap(_site: Site) -> Step:
-    def step(wave: Wave) -> None:
-        raise FaultError(wave.lanes[0], "it reached a trap", raw.CUDA_ERROR_LAUNCH_FAILED)
+@lowers("trap brkpt", terminator=True)
+def _trap(_decoder: Decoder) -> Step:
+    def step(threads: ActiveThreads) -> None:
+        raise FaultError(threads.lanes[0], "it reached a trap", raw.CUDA_ERROR_LAUNCH_FAILED)
 
     return step
 
 
 @lowers("nanosleep")
-def _sleep(site: Site) -> Step:
-    site.read(site.operands(1)[0], site.choice("u32"))
+def _sleep(decoder: Decoder) -> Step:
+    """A thread that sleeps is waiting for another, so this lets the others run. It takes no time itself."""
+    decoder.read(decoder.operands(1)[0], decoder.choice("u32"))
 
-    def step(wave: Wave) -> None:
-        wave.batch.has_polled = True
+    def step(threads: ActiveThreads) -> None:
+        threads.batch.has_polled = True
 
     return step
 
 
-def _successor(site: Site, label: Operand) -> BasicBlock:
-    if not isinstance(block := site.meaning(label), BasicBlock):
-        raise InvalidError(f"'{site.opcode}' needs a label")
-    site.block.successors.append(block)
+def _add_successor(decoder: Decoder, label: Operand) -> BasicBlock:
+    if not isinstance(block := decoder.resolve(label), BasicBlock):
+        raise InvalidPtxError(f"the target of '{decoder.opcode}' must be a label")
+    decoder.block.successors.append(block)
     return block

@@ -1,4 +1,4 @@
-"""Floating-point arithmetic, in every precision."""
+"""Floating-point arithmetic, for every type from `.bf16` to `.f64`."""
 
 from __future__ import annotations
 
@@ -8,24 +8,25 @@ from functools import partial
 import numpy as np
 
 from rawcuda.cpu.executor import rounding
+from rawcuda.cpu.executor.code import Step
+from rawcuda.cpu.executor.decoder import Decoder, lowers
 from rawcuda.cpu.executor.rounding import F32, F64, FORMATS, MODES, Format
-from rawcuda.cpu.executor.site import Site, lowers
 from rawcuda.cpu.executor.types import FLOATS, HALVES, pack, unpack, unsigned
-from rawcuda.cpu.executor.wave import Step
 from rawcuda.cpu.memory import Lanes
 
-_REALS = (*FLOATS, *HALVES)
+_FLOAT_TYPES = (*FLOATS, *HALVES)
+# These operations are correctly rounded. Each is listed with its number of operands.
 _ROUNDED: dict[str, tuple[int, Callable[..., Lanes]]] = {
     "add": (2, rounding.add),
-    "sub": (2, lambda form, mode, a, b: rounding.add(form, mode, a, -b)),
+    "sub": (2, lambda float_format, mode, a, b: rounding.add(float_format, mode, a, -b)),
     "mul": (2, rounding.multiply),
     "div": (2, rounding.divide),
-    "rcp": (1, lambda form, mode, a: rounding.divide(form, mode, np.ones(1, a.dtype), a)),
+    "rcp": (1, lambda float_format, mode, a: rounding.divide(float_format, mode, np.ones(1, a.dtype), a)),
     "sqrt": (1, rounding.square_root),
-    "fma": (3, rounding.fused),
-    "mad": (3, rounding.fused),
+    "fma": (3, rounding.fused_multiply_add),
+    "mad": (3, rounding.fused_multiply_add),
 }
-# These are computed as well as a double allows, which is within the error that the ISA states.
+# A GPU only approximates these. Computing them in double precision is within the error that the ISA allows.
 _APPROXIMATE: dict[str, Callable[[Lanes], Lanes]] = {
     "rsqrt": lambda a: 1 / np.sqrt(a),
     "sin": np.sin,
@@ -36,110 +37,130 @@ _APPROXIMATE: dict[str, Callable[[Lanes], Lanes]] = {
 }
 
 
-class Reals:
-    """A float type as one instruction reads and writes it: alone or in pairs, with or without subnormals."""
+class FloatType:
+    """A floating-point type as one instruction uses it.
 
-    def __init__(self, kind: str, flushes: bool) -> None:
-        self.form: Format = FORMATS[kind.removesuffix("x2")]
-        self.is_pair = kind.endswith("x2")
+    A register holds one value, or two for a type such as `.f16x2`. If `flushes` is true, as it is for `.ftz`,
+    subnormal operands and results become zero.
+    """
+
+    def __init__(self, ptx_type: str, flushes: bool) -> None:
+        self.format: Format = FORMATS[ptx_type.removesuffix("x2")]
+        self.is_pair = ptx_type.endswith("x2")
         self.flushes = flushes
 
-    def parts(self, register: Lanes) -> list[Lanes]:
+    def decode(self, register: Lanes) -> list[Lanes]:
+        """Return the one or two values in a register, the lower first."""
         parts = [
-            rounding.decode(bits, self.form) for bits in (unpack(register, 2) if self.is_pair else [register])
+            rounding.decode(bits, self.format)
+            for bits in (unpack(register, 2) if self.is_pair else [register])
         ]
-        return [rounding.flush(part, self.form) for part in parts] if self.flushes else parts
+        return [rounding.flush(part, self.format) for part in parts] if self.flushes else parts
 
-    def whole(self, parts: list[Lanes], mode: str = "rn") -> Lanes:
+    def encode(self, parts: list[Lanes], mode: str = "rn") -> Lanes:
+        """Round one or two values to this type, and return the bits of their register."""
         if self.flushes:
-            parts = [self._flushed(part, mode) for part in parts]
-        bits = [rounding.encode(part, self.form, mode) for part in parts]
+            parts = [self._flush_result(part, mode) for part in parts]
+        bits = [rounding.encode(part, self.format, mode) for part in parts]
         return pack(bits) if self.is_pair else bits[0]
 
-    def _flushed(self, values: Lanes, mode: str) -> Lanes:
-        # What counts is the value once rounded, as if exponents went on down.
-        if self.form is F64:
+    def _flush_result(self, values: Lanes, mode: str) -> Lanes:
+        # A GPU decides whether a result is subnormal after rounding it with an unlimited exponent range.
+        if self.format is F64:
             return rounding.flush(values, F64)
-        rounded = self.form._replace(exponent_bits=11).round(values.astype(np.float64), mode)
-        return np.where(np.abs(rounded) < self.form.smallest_normal, values * 0, values)
+        rounded = self.format._replace(exponent_bits=11).round(values.astype(np.float64), mode)
+        return np.where(np.abs(rounded) < self.format.smallest_normal, values * 0, values)
 
 
-def clamp_for(site: Site) -> Callable[[Lanes], Lanes] | None:
-    if site.flag("sat"):
+def decode_clamp(decoder: Decoder) -> Callable[[Lanes], Lanes] | None:
+    """Consume `.sat` or `.relu`, and return the function that applies it, or None if there is neither."""
+    if decoder.flag("sat"):
         return lambda values: np.where(values > 0, np.minimum(values, 1), 0).astype(values.dtype)
-    if site.flag("relu"):
+    if decoder.flag("relu"):
         return lambda values: np.where(values <= 0, 0, values).astype(values.dtype)
     return None
 
 
-def _elementwise(site: Site, kind: str, count: int, function: Callable[..., Lanes], mode: str = "rn") -> Step:
-    reals, clamp = Reals(kind, site.flag("ftz")), clamp_for(site)
-    if kind == "f64":
+def _elementwise(
+    decoder: Decoder, ptx_type: str, count: int, function: Callable[..., Lanes], mode: str = "rn"
+) -> Step:
+    """Return the step that applies `function` to `count` operands, and handles `.ftz`, `.sat` and pairs."""
+    floats, clamp = FloatType(ptx_type, decoder.flag("ftz")), decode_clamp(decoder)
+    if ptx_type == "f64":
         function = partial(_with_nan_payloads, function)
-    if kind in FLOATS and not reals.flushes and not clamp:
-        form = reals.form
-        return site.compute(
-            lambda *operands: rounding.encode(function(*operands), form, mode), kind, *[kind] * count
+    if ptx_type in FLOATS and not floats.flushes and not clamp:
+        float_format = floats.format
+        return decoder.compute(
+            lambda *operands: rounding.encode(function(*operands), float_format, mode),
+            ptx_type,
+            *[ptx_type] * count,
         )
 
     def compute(*operands: Lanes) -> Lanes:
-        columns = [[part.astype(np.float64) for part in reals.parts(operand)] for operand in operands]
+        columns = [[part.astype(np.float64) for part in floats.decode(operand)] for operand in operands]
         results = list(map(function, *columns))
-        return reals.whole(list(map(clamp, results)) if clamp else results, mode)
+        return floats.encode(list(map(clamp, results)) if clamp else results, mode)
 
-    return site.compute(compute, kind, *[kind] * count)
+    return decoder.compute(compute, ptx_type, *[ptx_type] * count)
 
 
-@lowers("add sub mul div rcp sqrt fma mad", types=_REALS)
-def _rounded(site: Site) -> Step:
-    kind, (count, operation) = site.choice(*_REALS), _ROUNDED[site.opcode]
-    mode = site.option(*MODES, "approx", "full") or "rn"
-    if mode == "approx" and site.opcode == "div":
-        return _elementwise(site, kind, 2, _quick_quotient)
-    if mode == "approx" and kind == "f64":
-        return _elementwise(site, kind, 1, lambda a: _upper_word(1 / _upper_word(a)))
+@lowers("add sub mul div rcp sqrt fma mad", types=_FLOAT_TYPES)
+def _arithmetic(decoder: Decoder) -> Step:
+    ptx_type, (count, operation) = decoder.choice(*_FLOAT_TYPES), _ROUNDED[decoder.opcode]
+    mode = decoder.option(*MODES, "approx", "full") or "rn"
+    if mode == "approx" and decoder.opcode == "div":
+        return _elementwise(decoder, ptx_type, 2, _approximate_quotient)
+    if mode == "approx" and ptx_type == "f64":
+        return _elementwise(decoder, ptx_type, 1, lambda a: _upper_word(1 / _upper_word(a)))
     mode = mode if mode in MODES else "rn"
-    return _elementwise(site, kind, count, partial(operation, FORMATS[kind.removesuffix("x2")], mode), mode)
+    return _elementwise(
+        decoder, ptx_type, count, partial(operation, FORMATS[ptx_type.removesuffix("x2")], mode), mode
+    )
 
 
 @lowers("rsqrt sin cos lg2 ex2 tanh")
-def _approximate(site: Site) -> Step:
-    kind, function = site.choice(*_REALS), _APPROXIMATE[site.opcode]
-    site.choice("approx")
-    if kind == "f64" and "ftz" in site.unread:
-        return _elementwise(site, kind, 1, lambda a: _upper_word(function(_upper_word(a))))
-    return _elementwise(site, kind, 1, lambda a: function(a.astype(np.float64)))
+def _approximate(decoder: Decoder) -> Step:
+    ptx_type, function = decoder.choice(*_FLOAT_TYPES), _APPROXIMATE[decoder.opcode]
+    decoder.choice("approx")
+    if ptx_type == "f64" and "ftz" in decoder.unread:
+        return _elementwise(decoder, ptx_type, 1, lambda a: _upper_word(function(_upper_word(a))))
+    return _elementwise(decoder, ptx_type, 1, lambda a: function(a.astype(np.float64)))
 
 
-@lowers("abs neg", types=_REALS)
-def _sign(site: Site) -> Step:
-    return _elementwise(site, site.choice(*_REALS), 1, np.abs if site.opcode == "abs" else np.negative)
+@lowers("abs neg", types=_FLOAT_TYPES)
+def _abs_or_negate(decoder: Decoder) -> Step:
+    return _elementwise(
+        decoder, decoder.choice(*_FLOAT_TYPES), 1, np.abs if decoder.opcode == "abs" else np.negative
+    )
 
 
-@lowers("min max", types=_REALS)
-def _extreme(site: Site) -> Step:
-    kind, wants_least = site.choice(*_REALS), site.opcode == "min"
-    keeps_nan, mixes_signs, by_size = site.flag("NaN"), site.flag("xorsign"), site.flag("abs")
+@lowers("min max", types=_FLOAT_TYPES)
+def _min_or_max(decoder: Decoder) -> Step:
+    ptx_type, is_min = decoder.choice(*_FLOAT_TYPES), decoder.opcode == "min"
+    keeps_nan, xors_signs, by_magnitude = decoder.flag("NaN"), decoder.flag("xorsign"), decoder.flag("abs")
 
     def choose(a: Lanes, b: Lanes) -> Lanes:
-        x, y = (np.abs(a), np.abs(b)) if by_size else (a, b)
-        is_less = (x < y) | ((x == y) & np.signbit(x))  # -0 is below +0
-        result = np.where(np.isnan(x), y, np.where(np.isnan(y) | (is_less == wants_least), x, y))
-        if mixes_signs:
+        x, y = (np.abs(a), np.abs(b)) if by_magnitude else (a, b)
+        is_less = (x < y) | ((x == y) & np.signbit(x))  # PTX orders -0 below +0.
+        result = np.where(np.isnan(x), y, np.where(np.isnan(y) | (is_less == is_min), x, y))
+        if xors_signs:
             result = np.where(np.signbit(a) != np.signbit(b), -result, result)
         return np.where(np.isnan(a) | np.isnan(b), np.nan, result) if keeps_nan else result
 
-    return _elementwise(site, kind, 2, choose)
+    return _elementwise(decoder, ptx_type, 2, choose)
 
 
 @lowers("copysign")
-def _copy_sign(site: Site) -> Step:
-    kind = site.choice(*FLOATS)
-    return site.compute(lambda sign, size: np.copysign(size, sign), kind, kind, kind)
+def _copy_sign(decoder: Decoder) -> Step:
+    ptx_type = decoder.choice(*FLOATS)
+    return decoder.compute(lambda sign, magnitude: np.copysign(magnitude, sign), ptx_type, ptx_type, ptx_type)
 
 
 def _with_nan_payloads(function: Callable[..., Lanes], *operands: Lanes) -> Lanes:
-    """A double's NaN is passed on, made quiet. Which of several is up to the compiler."""
+    """Call `function` on doubles, and give each NaN result the payload of a NaN operand, made quiet.
+
+    If several operands are NaN, this takes the last. On a GPU the choice depends on the compiler.
+    """
     result = function(*operands)
     if not (is_nan := np.isnan(result)).any():
         return result
@@ -149,11 +170,11 @@ def _with_nan_payloads(function: Callable[..., Lanes], *operands: Lanes) -> Lane
     return np.where(is_nan, (payload | np.uint64(0x7FF8 << 48)).view(np.float64), result)
 
 
-def _quick_quotient(a: Lanes, b: Lanes) -> Lanes:
-    """`div.approx` multiplies by a reciprocal, which is zero where it would be subnormal."""
+def _approximate_quotient(a: Lanes, b: Lanes) -> Lanes:
+    """Divide as `div.approx` does: multiply by the reciprocal, or by zero if that is subnormal."""
     return a * rounding.flush(1 / b.astype(np.float64), F32)
 
 
 def _upper_word(values: Lanes) -> Lanes:
-    """The quick double approximations see and give only 32 bits."""
+    """Clear the low 32 bits of doubles. The `.approx.ftz.f64` instructions read and write only the rest."""
     return (unsigned(values) >> 32 << 32).view(np.float64)

@@ -1,194 +1,213 @@
-"""Loads, stores, address spaces and asynchronous copies."""
+"""Loads, stores, conversions between state spaces, and asynchronous copies."""
 
 from __future__ import annotations
-
-from typing import NamedTuple
 
 import numpy as np
 
 from rawcuda.cpu.executor import access
 from rawcuda.cpu.executor.access import WINDOWS, Access
-from rawcuda.cpu.executor.code import InvalidError, UnsupportedError
-from rawcuda.cpu.executor.site import Site, lowers
+from rawcuda.cpu.executor.batch import AsyncCopy
+from rawcuda.cpu.executor.code import Step
+from rawcuda.cpu.executor.decoder import Address, Decoder, lowers
+from rawcuda.cpu.executor.errors import InvalidPtxError, UnsupportedError
+from rawcuda.cpu.executor.registers import Register
+from rawcuda.cpu.executor.threads import ActiveThreads
 from rawcuda.cpu.executor.types import BITS, DTYPES, FLOATS, HALVES, INTEGERS
-from rawcuda.cpu.executor.wave import Register, Step, Wave
 from rawcuda.cpu.memory import Lanes
-from rawcuda.ptx.syntax import Name
+from rawcuda.ptx.syntax import Name, Operand
 
 _SPACES = ("global", "shared", "local", "const", "param", "shared::cta", "param::entry", "param::func")
-_STORED = (*BITS, *INTEGERS, *FLOATS, *HALVES, "b8", "u8", "s8", "b128")
+_ORDERS = ("relaxed", "acquire", "release", "acq_rel")
+_SCOPES = ("cta", "cluster", "gpu", "sys")
+_STORED_TYPES = (*BITS, *INTEGERS, *FLOATS, *HALVES, "b8", "u8", "s8", "b128")
 _CACHE_HINTS = ("L1::", "L2::")
-ORDERS = ("relaxed", "acquire", "release", "acq_rel")
-SCOPES = ("cta", "cluster", "gpu", "sys")
+_SPACE_OF_REGION = {"constant": "const", "arguments": "param"}
 
 
-def space_of(site: Site) -> str | None:
-    space = site.option(*_SPACES)
+def decode_space(decoder: Decoder) -> str | None:
+    """Consume and return the instruction's state space. None means that its addresses are generic."""
+    space = decoder.option(*_SPACES)
     return space and space.partition("::")[0]
 
 
-def _shape(site: Site) -> tuple[str, int]:
-    """The type and the number of the elements."""
-    kind, vector = site.choice(*_STORED), site.option("v2", "v4", "v8")
-    return ("b64", 2) if kind == "b128" else (kind, int(vector[1]) if vector else 1)
+def decode_access(
+    decoder: Decoder, verb: str, operand: Operand, ptx_type: str, vector_length: int
+) -> tuple[Access, Address]:
+    """Decode the memory operand of a load, store or atomic, with its state space, order and scope."""
+    address = decoder.address(operand, decode_space(decoder))
+    order: str | None
+    scope: str | None
+    if verb == "atomic update":
+        order, scope = decoder.option(*_ORDERS) or "relaxed", decoder.option(*_SCOPES) or "gpu"
+    else:
+        order, scope = decoder.option("weak", "volatile", *_ORDERS), decoder.option(*_SCOPES)
+    # There are no caches here, so hints about them change nothing.
+    decoder.ignore(*_CACHE_HINTS)
+    size = DTYPES[ptx_type].itemsize
+    return Access(address.space, verb, size, vector_length, order or "weak", scope), address
 
 
-def _skip_hints(site: Site) -> None:
-    """All memory is coherent here, so these change nothing."""
-    site.option(*SCOPES)
-    site.option("ca", "cg", "cs", "lu", "cv", "wb", "wt")
-    site.ignore(*_CACHE_HINTS, "nc", "weak", "mmio", "unified")
+def _decode_load_or_store(decoder: Decoder, verb: str, operand: Operand) -> tuple[str, Access, Address]:
+    """Return the type of the elements too. A `.b128` value is moved as a vector of two `.b64`."""
+    ptx_type, length = decoder.choice(*_STORED_TYPES), decoder.vector_length()
+    if ptx_type == "b128":
+        ptx_type, length = "b64", 2
+    decoder.option("ca", "cg", "cs", "lu", "cv", "wb", "wt")
+    decoder.ignore("nc", "mmio", "unified")
+    return ptx_type, *decode_access(decoder, verb, operand, ptx_type, length)
 
 
 @lowers("ld ldu")
-def _load(site: Site) -> Step:
-    target, source, *_policy = site.operands(2, 3)
-    polls = bool(site.option("volatile", *ORDERS)) or "cv" in site.unread
-    kind, count = _shape(site)
-    space, base, offset = site.address(source, space_of(site))
-    _skip_hints(site)
-    writers = [site.write(element, kind, wider=True) for element in site.elements(target, count)]
-    reading = Access(space, "read", DTYPES[kind].itemsize, count)
+def _load(decoder: Decoder) -> Step:
+    target, source, *_cache_policy = decoder.operands(2, 3)
+    ptx_type, reading, (_, base, offset) = _decode_load_or_store(decoder, "read", source)
+    registers = decoder.elements(target, reading.vector_length)
+    writers = [decoder.write(register, ptx_type, wider=True) for register in registers]
+    # These are the loads with which a loop can wait for another thread's store.
+    may_poll = reading.order != "weak" or "cv" in decoder.instruction.modifiers
 
-    def step(wave: Wave) -> None:
-        for write, values in zip(writers, access.load(wave, reading, base(wave), offset), strict=True):
-            write(wave, values)
-        wave.batch.has_polled |= polls
+    def step(threads: ActiveThreads) -> None:
+        for write, values in zip(writers, access.load(threads, reading, base(threads), offset), strict=True):
+            write(threads, values)
+        threads.batch.has_polled |= may_poll
 
     return step
 
 
 @lowers("st")
-def _store(site: Site) -> Step:
-    if "async" in site.unread:
+def _store(decoder: Decoder) -> Step:
+    if "async" in decoder.unread:
         raise UnsupportedError
-    target, source, *_policy = site.operands(2, 3)
-    site.option("volatile", *ORDERS)
-    kind, count = _shape(site)
-    if "const" in site.unread:
-        raise InvalidError("'st' cannot write to the .const state space")
-    space, base, offset = site.address(target, space_of(site))
-    _skip_hints(site)
-    readers = [site.read(element, kind, wider=True) for element in site.elements(source, count)]
-    writing = Access(space, "write", DTYPES[kind].itemsize, count)
-    site.block.writes_memory |= space != "local"
-    return lambda wave: access.store(wave, writing, base(wave), offset, [read(wave) for read in readers])
+    if "const" in decoder.unread:
+        raise InvalidPtxError("'st' cannot write to the .const state space")
+    target, source, *_cache_policy = decoder.operands(2, 3)
+    ptx_type, writing, (_, base, offset) = _decode_load_or_store(decoder, "write", target)
+    values = decoder.elements(source, writing.vector_length)
+    readers = [decoder.read(value, ptx_type, wider=True) for value in values]
+    decoder.block.writes_memory |= writing.space != "local"
 
-
-@lowers("cvta")
-def _convert_address(site: Site) -> Step:
-    inwards, space, kind = site.flag("to"), space_of(site), site.choice("u64", "u32")
-    if space is None:
-        raise InvalidError("'cvta' needs a state space")
-    if space == "param" and not site.routine.declaration.is_kernel:
-        space = "local"
-    shift = np.array([WINDOWS.get(space, 0)], np.uint64).astype(DTYPES[kind])
-    if not shift:
-        return site.compute(lambda address: address, kind, kind)
-    return site.compute(lambda address: address - shift if inwards else address + shift, kind, kind)
-
-
-@lowers("isspacep")
-def _is_in_space(site: Site) -> Step:
-    space = space_of(site)
-
-    def test(wave: Wave, addresses: Lanes) -> Lanes:
-        inside = {name: addresses >> 32 == start >> 32 for name, start in WINDOWS.items()}
-        if space in inside:
-            return inside[space]
-        table = wave.batch.launch.host.space
-        places, which = np.unique(table.places(addresses), return_inverse=True)
-        spaces = [
-            {"constant": "const", "arguments": "param"}.get(table.spans[p].kind, "global") for p in places
-        ]
-        return (np.array(spaces) == space)[which] & ~(inside["shared"] | inside["local"])
-
-    target, source = site.operands(2)
-    read, write = site.read(source, "u64"), site.write(target, "pred")
-    return lambda wave: write(wave, test(wave, read(wave)))
-
-
-@lowers("membar fence prefetch prefetchu applypriority discard griddepcontrol setmaxnreg pmevent")
-def _nothing(site: Site) -> Step:
-    site.unread.clear()
-    return lambda _wave: None
-
-
-@lowers("createpolicy")
-def _cache_policy(site: Site) -> Step:
-    site.unread.clear()
-    write, nothing = site.write(site.operands(1, 2, 3, 4)[0], "b64"), site.read(0, "b64")
-    return lambda wave: write(wave, nothing(wave))
-
-
-class _Copy(NamedTuple):
-    """Started by `cp.async`. It arrives only when it is waited for, so a missing wait shows."""
-
-    lanes: Lanes
-    group: Lanes
-    addresses: Lanes
-    words: Lanes
-
-
-@lowers("cp")
-def _copy_async(site: Site) -> Step:
-    site.choice("async")
-    if site.flag("commit_group"):
-        return _commit
-    if wait := site.option("wait_group", "wait_all"):
-        # For all, even the group that is still open.
-        newest_kept = site.read(site.operands(1)[0] if wait == "wait_group" else -1, "s64")
-        return lambda wave: _deliver(wave, int(newest_kept(wave)[0]))
-
-    site.choice("ca", "cg")
-    has_policy = "L2::cache_hint" in site.unread
-    site.ignore(*_CACHE_HINTS)
-    target, source, size, *rest = site.operands(3 + has_policy, 4 + has_policy)
-    to, start = site.address(target, space_of(site)), site.address(source, space_of(site))
-    if size not in (4, 8, 16) or not isinstance(size, int):
-        raise InvalidError("cp.async copies 4, 8 or 16 bytes")
-    limit = rest[0] if len(rest) > has_policy else size
-    is_switch = (
-        isinstance(limit, Name) and isinstance(flag := site.meaning(limit), Register) and flag.dtype == bool
-    )
-    read_limit = site.read(limit, "pred" if is_switch else "u32")
-
-    def step(wave: Wave) -> None:
-        limits = wave.each(~read_limit(wave) * size if is_switch else read_limit(wave))
-        data, base = np.zeros((len(wave.lanes), size), np.uint8), wave.each(start.base(wave))
-        if len(whole := np.flatnonzero(limits >= size)):
-            words = access.load(
-                wave.subset(whole), Access("global", "read", 4, size // 4), base[whole], start.offset
-            )
-            data.view(np.uint32)[whole] = np.transpose(words)
-        for place in range(int(limits[limits < size].max(initial=0))):
-            short = np.flatnonzero((limits < size) & (limits > place))
-            (data[short, place],) = access.load(
-                wave.subset(short), Access("global", "read", 1), base[short], start.offset + place
-            )
-        addresses = wave.each(to.base(wave))
-        access.locate(wave, Access("shared", "write", 4, size // 4), addresses, to.offset)
-        addresses = addresses + np.array(to.offset % 2**64, np.uint64).astype(addresses.dtype)
-        group = wave.batch.groups_committed[wave.lanes]
-        wave.batch.copies.append(_Copy(wave.lanes, group, addresses, data.view(np.uint32)))
+    def step(threads: ActiveThreads) -> None:
+        access.store(threads, writing, base(threads), offset, [read(threads) for read in readers])
 
     return step
 
 
-def _commit(wave: Wave) -> None:
-    wave.batch.groups_committed[wave.lanes] += 1
+@lowers("cvta")
+def _convert_address(decoder: Decoder) -> Step:
+    from_generic, space, ptx_type = decoder.flag("to"), decode_space(decoder), decoder.choice("u64", "u32")
+    if space is None:
+        raise InvalidPtxError("'cvta' needs a state space, such as .global")
+    if space == "param" and not decoder.routine.declaration.is_kernel:
+        space = "local"
+    window = np.array([WINDOWS.get(space, 0)], np.uint64).astype(DTYPES[ptx_type])
+    if not window:
+        return decoder.compute(lambda address: address, ptx_type, ptx_type)
+    shift = -window if from_generic else window
+    return decoder.compute(lambda address: address + shift, ptx_type, ptx_type)
 
 
-def _deliver(wave: Wave, newest_kept: int) -> None:
-    batch, remaining = wave.batch, []
-    for copy in batch.copies:
-        due = np.isin(copy.lanes, wave.lanes) & (
-            copy.group < batch.groups_committed[copy.lanes] - newest_kept
+@lowers("isspacep")
+def _is_in_space(decoder: Decoder) -> Step:
+    space = decode_space(decoder)
+
+    def is_in_space(threads: ActiveThreads, addresses: Lanes) -> Lanes:
+        inside = access.in_windows(addresses)
+        if space in inside:
+            return inside[space]
+        table = threads.batch.launch.context.space
+        indices, region_of = np.unique(table.places(addresses), return_inverse=True)
+        spaces = np.array([_SPACE_OF_REGION.get(table.spans[index].kind, "global") for index in indices])
+        return (spaces == space)[region_of] & ~(inside["shared"] | inside["local"])
+
+    target, source = decoder.operands(2)
+    read, write = decoder.read(source, "u64"), decoder.write(target, "pred")
+    return lambda threads: write(threads, is_in_space(threads, read(threads)))
+
+
+@lowers("membar fence prefetch prefetchu applypriority discard griddepcontrol setmaxnreg pmevent")
+def _no_operation(decoder: Decoder) -> Step:
+    """Fences and hints have no effect here, since every access is visible to all threads at once."""
+    decoder.unread.clear()
+    return lambda _threads: None
+
+
+@lowers("createpolicy")
+def _create_cache_policy(decoder: Decoder) -> Step:
+    decoder.unread.clear()
+    write, zero = decoder.write(decoder.operands(1, 2, 3, 4)[0], "b64"), decoder.read(0, "b64")
+    return lambda threads: write(threads, zero(threads))
+
+
+@lowers("cp")
+def _copy_async(decoder: Decoder) -> Step:
+    """`cp.async` reads at once, but writes only when it is waited for, so that a missing wait is noticed."""
+    decoder.choice("async")
+    if decoder.flag("commit_group"):
+        return _commit_copies
+    if wait := decoder.option("wait_group", "wait_all"):
+        # `wait_all` includes the copies that are not yet in a group, and so leaves -1 groups pending.
+        pending_groups = decoder.read(decoder.operands(1)[0] if wait == "wait_group" else -1, "s64")
+        return lambda threads: _finish_copies(threads, int(pending_groups(threads)[0]))
+    return _start_copy(decoder)
+
+
+def _start_copy(decoder: Decoder) -> Step:
+    decoder.choice("ca", "cg")
+    has_policy = "L2::cache_hint" in decoder.unread
+    decoder.ignore(*_CACHE_HINTS)
+    *addresses, size = decoder.operands(3 + has_policy, 4 + has_policy)[:3]
+    target, source = (decoder.address(operand, decode_space(decoder)) for operand in addresses)
+    if size not in (4, 8, 16) or not isinstance(size, int):
+        raise InvalidPtxError("the size of a 'cp.async' must be the constant 4, 8 or 16")
+    # An optional operand gives the number of bytes to read, or is a predicate that says to read none.
+    limit = decoder.instruction.operands[3] if len(decoder.instruction.operands) > 3 + has_policy else size
+    symbol = decoder.resolve(limit) if isinstance(limit, Name) else None
+    is_predicate = isinstance(symbol, Register) and symbol.dtype == bool
+    read_limit = decoder.read(limit, "pred" if is_predicate else "u32")
+
+    def step(threads: ActiveThreads) -> None:
+        limits = threads.broadcast(~read_limit(threads) * size if is_predicate else read_limit(threads))
+        words = _read_padded(threads, source, size, limits)
+        base = threads.broadcast(target.base(threads))
+        # The destination is checked now, so that a fault is blamed on this instruction and not on the wait.
+        access.locate(threads, Access("shared", "write", 4, size // 4), base, target.offset)
+        group = threads.batch.groups_committed[threads.lanes]
+        copy = AsyncCopy(threads.lanes, group, access.add_offset(base, target.offset), words)
+        threads.batch.async_copies.append(copy)
+
+    return step
+
+
+def _read_padded(threads: ActiveThreads, source: Address, size: int, limits: Lanes) -> Lanes:
+    """Return a row of `size` bytes for each thread, as 32-bit words. The bytes beyond its limit are zero."""
+    data, base = np.zeros((len(threads.lanes), size), np.uint8), threads.broadcast(source.base(threads))
+    if len(full := np.flatnonzero(limits >= size)):
+        words = access.load(
+            threads.subset(full), Access("global", "read", 4, size // 4), base[full], source.offset
         )
-        if due.any():
-            writing = Access("shared", "write", 4, copy.words.shape[1])
-            words = list(np.ascontiguousarray(copy.words[due].T))
-            access.store(Wave(batch, wave.depth, copy.lanes[due]), writing, copy.addresses[due], 0, words)
-        if not due.all():
-            remaining.append(_Copy(*(column[~due] for column in copy)))
-    batch.copies = remaining
+        data.view(np.uint32)[full] = np.transpose(words)
+    for byte in range(int(limits[limits < size].max(initial=0))):
+        short = np.flatnonzero((limits < size) & (limits > byte))
+        (data[short, byte],) = access.load(
+            threads.subset(short), Access("global", "read", 1), base[short], source.offset + byte
+        )
+    return data.view(np.uint32)
+
+
+def _commit_copies(threads: ActiveThreads) -> None:
+    threads.batch.groups_committed[threads.lanes] += 1
+
+
+def _finish_copies(threads: ActiveThreads, pending_groups: int) -> None:
+    """Write these threads' copies to shared memory, except those of their newest `pending_groups` groups."""
+    batch, remaining = threads.batch, []
+    for copy in batch.async_copies:
+        is_old = copy.group < batch.groups_committed[copy.lanes] - pending_groups
+        is_due = is_old & np.isin(copy.lanes, threads.lanes)
+        if is_due.any():
+            owners = ActiveThreads(batch, threads.depth, copy.lanes[is_due])
+            words = list(np.ascontiguousarray(copy.words[is_due].T))
+            access.store(owners, Access("shared", "write", 4, len(words)), copy.addresses[is_due], 0, words)
+        if not is_due.all():
+            remaining.append(AsyncCopy(*(column[~is_due] for column in copy)))
+    batch.async_copies = remaining
