@@ -48,6 +48,8 @@ class Target(NamedTuple):
 
     def element(self, number: int) -> Lanes:
         """Return the view in which `index` finds element `number` of a vector."""
+        if not number:
+            return self.view
         word, rest = divmod(number, 8 // self.view.itemsize)
         return self.view[word * self.word_stride + rest :]
 

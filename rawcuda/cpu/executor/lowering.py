@@ -197,10 +197,11 @@ def _guard_step(step: Step, guard: Reader, results: list[Register]) -> Step:
 
     def guarded(threads: ActiveThreads) -> None:
         is_enabled = guard(threads)
-        if is_enabled.all():
+        enabled_count = np.count_nonzero(is_enabled)
+        if enabled_count == len(is_enabled):
             step(threads)
-        elif is_enabled.any():
-            positions = np.flatnonzero(is_enabled)
+        elif enabled_count:
+            positions = is_enabled.nonzero()[0]
             step(enabled := threads.subset(positions))
             for register in results:
                 merged = np.array(threads.broadcast(threads[register]))
@@ -215,11 +216,12 @@ def _guard_terminator(step: Step, guard: Reader, next_block: BasicBlock) -> Step
 
     def guarded(threads: ActiveThreads) -> Transfers | None:
         is_enabled = guard(threads)
-        if is_enabled.all():
+        enabled_count = np.count_nonzero(is_enabled)
+        if enabled_count == len(is_enabled):
             return step(threads)
-        if not is_enabled.any():
+        if not enabled_count:
             return [Jump(next_block, threads.depth, threads.lanes)]
-        transfers = step(threads.subset(np.flatnonzero(is_enabled))) or ()
+        transfers = step(threads.subset(is_enabled.nonzero()[0])) or ()
         return [Jump(next_block, threads.depth, threads.lanes[~is_enabled]), *transfers]
 
     return guarded
