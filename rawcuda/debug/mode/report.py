@@ -85,7 +85,7 @@ class Report:
         problem, block, status = self._problem(site, witness.address)
         thread = thread_of(self._kernel or site.function.source_name, witness.block, witness.thread)
         access = f"the {site.nbytes}-byte {site.verb} at {witness.address:#x}"
-        return f"{thread}: {access} {problem}, at {rewritten.place_of(site)}", block, status
+        return f"{thread}: {access} {problem}, at {rewritten.describe_location(site)}", block, status
 
     def _problem(self, site: Site, address: int) -> tuple[str, Block | None, int]:
         status = raw.CUDA_ERROR_ILLEGAL_ADDRESS
