@@ -28,6 +28,7 @@ with atheris.instrument_imports(
     from rawcuda.keeper.keeperd.requests import Request
     from rawcuda.keeper.keeperd.store import ClientSession, Store
     from rawcuda.ptx import body, operands  # noqa: F401 (They are imported here to be instrumented.)
+    from rawcuda.ptx.description import body_of
     from rawcuda.server import framing, rpc
     from rawcuda.server.session import Session
 
@@ -41,7 +42,8 @@ def fuzz_ptx(data: bytes) -> None:
         identify("the input", data)
         description = rawcuda.ptx.parse(data)
         for function in (*description.kernels.values(), *description.functions.values()):
-            _ = function.parameters, function.results, function.directives, function._body
+            _ = function.parameters, function.results, function.directives
+            _ = function.has_body and body_of(function)
         for variable in description.globals.values():
             _ = variable.nbytes, variable.initializer
 

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from rawcuda.core.values import kind_of
 from rawcuda.errors import ArgumentError, ImageError
 from rawcuda.ptx import Description
-from rawcuda.ptx.source import BINARY_MAGIC, ELF_MAGIC, MOST_IMAGE_BYTES, Source, check_size
+from rawcuda.ptx.source import BINARY_MAGIC, ELF_MAGIC, MAX_IMAGE_BYTES, Source, check_size
 
 CUDA_MACHINE = 190
 _SYMBOL_TABLE = 2
@@ -39,7 +39,7 @@ def read_source(source: object, name_for_bytes: str = "the image") -> tuple[str,
             raise ImageError(f"{path} is a device or a socket, not a module")
         check_size(path.name, path.stat().st_size)
         with path.open("rb") as file:  # a pipe has no size to ask for
-            data = file.read(MOST_IMAGE_BYTES + 1 if path.is_fifo() else -1)
+            data = file.read(MAX_IMAGE_BYTES + 1 if path.is_fifo() else -1)
         check_size(path.name, len(data))
         return path.name, data
     if isinstance(source, bytes | bytearray | memoryview):

@@ -15,7 +15,7 @@ from rawcuda.ptx.fatbin import FATBIN_MAGIC
 
 INTEGER = r"(?:0[xX][0-9a-fA-F]{1,16}+|0[bB][01]{1,64}+|0[0-7]{0,22}+|[1-9][0-9]{0,19}+)U?"
 UP_TO_A_SEMICOLON = r'(?>(?:[^;"]++|"[^"\n]*+")*)'
-MOST_IMAGE_BYTES = 1 << 30
+MAX_IMAGE_BYTES = 1 << 30
 ELF_MAGIC = b"\x7fELF"
 BINARY_MAGIC = ELF_MAGIC, FATBIN_MAGIC  # A cubin is an ELF file.
 
@@ -103,8 +103,9 @@ class Source:
 
 
 def check_size(name: str, nbytes: int) -> None:
-    if nbytes > MOST_IMAGE_BYTES:
-        raise ImageError(f"{name} has more than {MOST_IMAGE_BYTES:,} bytes, the limit for a module")
+    """Raise ImageError if an image is too large to load."""
+    if nbytes > MAX_IMAGE_BYTES:
+        raise ImageError(f"{name} has more than {MAX_IMAGE_BYTES:,} bytes, the limit for a module")
 
 
 def parse_integer(literal: str) -> int:

@@ -261,8 +261,8 @@ def test_a_file_past_the_limit_is_refused_unread(ctx, tmp_path):
 
 @only_linux
 def test_the_size_limit_holds_for_bytes_and_pipes_too(ctx, monkeypatch):
-    monkeypatch.setattr("rawcuda.ptx.source.MOST_IMAGE_BYTES", 100)
-    monkeypatch.setattr("rawcuda.core.image.MOST_IMAGE_BYTES", 100)
+    monkeypatch.setattr("rawcuda.ptx.source.MAX_IMAGE_BYTES", 100)
+    monkeypatch.setattr("rawcuda.core.image.MAX_IMAGE_BYTES", 100)
     image, (reading, writing) = b"\x7fELF" + bytes(200), os.pipe()
     with os.fdopen(reading, "rb"), os.fdopen(writing, "wb", buffering=0) as endless:
         endless.write(image)
