@@ -6,7 +6,7 @@ from rawcuda.cpu import CpuDriver
 
 @pytest.fixture
 def machine():
-    """A CPU driver of its own, which a fault may ruin."""
+    """Make a new CPU driver for one test, since a kernel fault leaves a driver unusable."""
     return CpuDriver(devices=2)
 
 

@@ -1,4 +1,4 @@
-"""Kernels from several compilers: the parser against the driver, and the CPU driver against a GPU."""
+"""On kernels from several compilers, compares the parser with the driver and the CPU driver with a GPU."""
 
 import ctypes
 from pathlib import Path

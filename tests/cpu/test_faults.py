@@ -1,4 +1,4 @@
-"""What the CPU driver says of a kernel's mistakes."""
+"""The CPU driver's reports on the mistakes of kernels."""
 
 import re
 
@@ -16,7 +16,7 @@ def kernels(cpu):
 
 @pytest.fixture
 def fault(cpu, kernels):
-    """Launch, and give the error's name and its report."""
+    """Return a function that launches a kernel, and returns the name of its error and the report."""
 
     def fault(name, *arguments, **options):
         once(kernels[name], *arguments, **options)

@@ -1,4 +1,4 @@
-"""Whole kernels from real compilers. Each runs on both drivers, against what Python computes."""
+"""Runs whole kernels from real compilers on both drivers, and compares them with what Python computes."""
 
 import functools
 import math
@@ -34,7 +34,7 @@ def loaded(shared_context, compiler):
 
 @pytest.fixture(params=["nvrtc", "nvcc -O3", "nvcc -G"])
 def kernels(request, cu):
-    """Loaded once for all tests, and so ahead of `ctx`, which looks for leaks."""
+    """Load the kernels once for all tests. List this fixture before `ctx`, which would see a leak."""
 
     if rawcuda.Device().compute_capability < (8, 0):
         pytest.skip("needs sm_80")

@@ -1,4 +1,4 @@
-"""The CPU driver against what a real GPU did. `python -m tools.record` makes the record."""
+"""Compares both drivers with results from a real GPU. `python -m tools.record` records those."""
 
 import json
 

@@ -1,4 +1,7 @@
-"""Records what a real GPU does, for the tests that hold the CPU driver to it: `python -m tools.record`."""
+"""Records what a real GPU does, so that the tests can compare the CPU driver with it on any machine.
+
+Run `python -m tools.record` on a GPU after changing a case.
+"""
 
 from pathlib import Path
 

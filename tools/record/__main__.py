@@ -1,3 +1,5 @@
+"""Runs every case on a GPU, and writes the results to `tests/cpu/record`."""
+
 from __future__ import annotations
 
 import argparse

@@ -1,4 +1,8 @@
-"""The instruction cases. Each is a few lines of PTX that make `d` from the inputs `a`, `b`, `c` and `e`."""
+"""The instruction cases. Each is a little PTX that computes `d` from the inputs `a`, `b`, `c` and `e`.
+
+A case may use the predicate `p`, the 16-bit `g` and `h`, the 32-bit `t` and the 64-bit `w`.
+`global_slot` and `shared_slot` are the generic addresses of 8 bytes that belong to the thread.
+"""
 
 from __future__ import annotations
 
@@ -9,44 +13,49 @@ from typing import NamedTuple
 
 
 class Case(NamedTuple):
+    """The PTX of one case, and the kinds of its result and operands. `values.py` defines the kinds."""
+
     text: str
     result: str
     operands: tuple[str, ...]
 
 
-def spell(pattern: str) -> Iterator[str]:
-    """`a{.x|}.{s|u}32` stands for each choice from each pair of braces."""
+def expand_braces(pattern: str) -> Iterator[str]:
+    """Yield every way to choose one alternative from each pair of braces, as in `add{.sat|}.{s|u}32`."""
     parts = re.split(r"\{([^{}]*\|[^{}]*)\}", pattern)
     choices = [part.split("|") if index % 2 else [part] for index, part in enumerate(parts)]
     return map("".join, itertools.product(*choices))
 
 
 def cases(pattern: str, kinds: str) -> Iterator[Case]:
-    """`kinds` lists the result and then the operands.
+    """Yield the cases of a pattern. If it is only an opcode, its operands are added.
 
-    In it, T is the instruction's last type, D the one before that, and W is T at twice the width.
+    `kinds` lists the kind of the result, and then those of the operands. In it, T stands for the
+    instruction's last type, D for the type before that, and W for T at twice the width.
     """
-    for text in spell(pattern):
+    for text in expand_braces(pattern):
         types = re.findall(r"\.((?:[bsuf]|bf)\d+(?:x2)?)\b", text.split()[0])
         last = types[-1] if types else ""
         wide = re.sub(r"\d+", lambda bits: str(2 * int(bits[0])), last)
         named = {"T": last, "D": types[-2] if len(types) > 1 else "", "W": wide}
         result, *operands = (named.get(kind, kind) for kind in kinds.split())
-        whole = text if " " in text else f"{text} {', '.join('dabce'[: len(operands) + 1])}"
-        yield Case(whole, result, tuple(operands))
+        instruction = text if " " in text else f"{text} {', '.join('dabce'[: len(operands) + 1])}"
+        yield Case(instruction, result, tuple(operands))
 
 
 INTEGER, BITS, ROUND = "{s|u}{16|32|64}", "b{16|32|64}", "{rn|rz|rm|rp}"
 ANY_INTEGER, HALVES = "{s|u}{8|16|32|64}", "{f16|f16x2|bf16|bf16x2}"
 FLOAT_TESTS = "{eq|ne|lt|le|gt|ge|equ|neu|ltu|leu|gtu|geu|num|nan}"
+# This sets `t` to the mask of the half of its warp that the thread is in.
 HALF_WARP = "mov.u32 t, %laneid; setp.lt.u32 p, t, 16; selp.b32 t, 0xffff, 0xffff0000, p;"
-# Fills shared memory, and points `w` at one of the 16 rows in this warp's part of it.
+# This fills shared memory, and points `w` at one of the 16 rows in this warp's part of it.
 MATRIX_ROWS = (
     "st.b64 [shared_slot], a; bar.sync 0; mov.u32 t, %laneid; mad.wide.s32 w, t, -8, shared_slot; "
     "not.b32 t, t; and.b32 t, t, 15; mad.wide.u32 w, t, 16, w;"
 )
 
-# T stands for a type and a result. An instruction that also reads the flag follows both ways of setting it.
+# These set the carry flag. T is replaced by a type and a result. An instruction that also reads the flag is
+# tried after both an addition and a subtraction.
 SETS_CARRY = (
     "{add|sub}.cc.T a, b",
     "mad.{lo|hi}.cc.T a, b, c",
@@ -259,11 +268,11 @@ FAMILIES: dict[str, list[tuple[str, str]]] = {
 
 def family(name: str) -> list[Case]:
     found = [case for pattern, kinds in FAMILIES[name] for case in cases(pattern, kinds)]
-    return [_finished(case) for case in found]
+    return [_replace_placeholders(case) for case in found]
 
 
-def _finished(case: Case) -> Case:
-    """`#` stands for the `|` between two results, and X for the type of an atomic operation."""
+def _replace_placeholders(case: Case) -> Case:
+    """Replace `#` with the `|` between two results, and the kind X with the type of the atomic operation."""
     if case.result == "X":
         kind = re.findall(r"\.(\w+) d,", case.text)[0]
         return Case(case.text, kind, (kind, kind))

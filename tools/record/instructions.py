@@ -1,4 +1,4 @@
-"""Runs instruction cases on any driver, one kernel a case and one thread a set of inputs."""
+"""Runs instruction cases on either driver. Each case is a kernel, and each thread has one set of inputs."""
 
 from __future__ import annotations
 
@@ -39,7 +39,7 @@ def inputs_of(case: Case, extra: int = 0) -> values.Bits:
 
 
 def run(ctx: rawcuda.Context, cases: list[Case], extra: int = 0) -> Iterator[values.Bits]:
-    """Each case's results. `extra` more threads, a multiple of BLOCK, get more pseudo-random inputs."""
+    """Yield the results of each case. `extra`, a multiple of BLOCK, adds threads with more random inputs."""
     with ctx.load(module_text(cases).encode()) as module:
         for number, case in enumerate(cases):
             operands = inputs_of(case, extra)
