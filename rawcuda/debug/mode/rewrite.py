@@ -55,7 +55,7 @@ def split_site(code: int) -> tuple[int, int]:
 
 
 class Rewritten:
-    """A PTX module with checks added. `sites` lists the checks, and `padded` the globals that were lengthened.
+    """A PTX module with checks added. `sites` lists the checks, and `padded` the lengthened globals.
 
     `number` identifies the module in what the checks record. `max_threads` has the largest block that each
     kernel could be launched with before. The constructor raises ImageError if the module cannot be checked.
@@ -73,9 +73,7 @@ class Rewritten:
         if header is None:
             raise ImageError("it has no `.address_size 64`, and only 64-bit addresses can be checked")
         if _CHECK in source.code:
-            raise ImageError(
-                f"it has the name {_CHECK} already, operand_index debug mode needs for its parameters function"
-            )
+            raise ImageError(f"it has the name {_CHECK} already, which debug mode needs for its own function")
         self._edits.append((header.end(), header.end(), _PROTOTYPE))
         for variable in description.globals.by_symbol.values():
             self._pad(variable)
@@ -83,8 +81,8 @@ class Rewritten:
         functions = [*description.functions.by_symbol.values(), *description.kernels.by_symbol.values()]
         for function in dict.fromkeys(functions):  # A function with an alias is in the list twice.
             if function.has_body:
-                # The checks need registers. This directive stops the compiler from using so many that a block
-                # operand_index could be launched before no longer fits.
+                # The checks need registers. This directive stops the compiler from using so many that a
+                # block which could be launched before no longer fits.
                 if function.is_kernel and not {"maxntid", "reqntid", "maxnreg"} & function.directives.keys():
                     start = body_start(function)
                     self._edits.append((start, start, f".maxntid {max_threads[function.name]} "))
@@ -101,7 +99,7 @@ class Rewritten:
         return describe_location(self.source, self.description.files, site.instruction)
 
     def _pad(self, variable: Variable) -> None:
-        """Lengthen a global array by GLOBAL_GAP bytes. PTX allows its initialiser to stay as short as it is."""
+        """Lengthen a global array by GLOBAL_GAP bytes. PTX allows its initialiser to stay shorter."""
         start, end = lengths_span(variable)
         is_plain_array = len(variable.shape) == 1 and end > start and variable.linkage != "extern"
         if variable.space == "global" and is_plain_array and variable.nbytes:
@@ -135,9 +133,7 @@ class Rewritten:
             return
         assert isinstance(nbytes, int)
         if operand_index >= len(addresses):
-            raise ImageError(
-                f"line {instruction.line} names an array's element, operand_index cannot be checked"
-            )
+            raise ImageError(f"line {instruction.line} names an array's element, which cannot be checked")
         base, offset, _ = addresses[operand_index]
         declared = _find_declaration(base, scope) if base else None
         is_generic = "global" not in modifiers
