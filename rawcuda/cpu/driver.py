@@ -1,4 +1,4 @@
-"""The CPU driver's side of the seam: ctypes arguments in, a status out."""
+"""The entry point of the CPU driver. It turns ctypes arguments into values, and errors into statuses."""
 
 from __future__ import annotations
 
@@ -8,12 +8,15 @@ from typing import Any
 
 from rawcuda import raw
 from rawcuda.cpu import calls, interrupts
+from rawcuda.cpu.calls import contexts, pools
+from rawcuda.cpu.calls.table import Call, with_checks
 from rawcuda.cpu.status import StatusError
 from rawcuda.cpu.system import System
 from rawcuda.errors import ArgumentError
 from rawcuda.raw.arguments import declarations, reader
+from rawcuda.raw.capabilities import CAPABILITIES_SYMBOL, DriverCapabilities
 
-_MOST_DEVICES = 64
+_MAX_DEVICES = 64
 
 
 class CpuDriver:
@@ -28,32 +31,36 @@ class CpuDriver:
         source, count = "devices", str(devices)
         if devices is None:
             source, count = "RAWCUDA_CPU_DEVICES", os.environ.get("RAWCUDA_CPU_DEVICES", "").strip() or "1"
-        if not count.isdecimal() or not 1 <= int(count) <= _MOST_DEVICES:
-            raise ArgumentError(f"{source} takes 1 to {_MOST_DEVICES}, got {count}")
+        if not count.isdecimal() or not 1 <= int(count) <= _MAX_DEVICES:
+            raise ArgumentError(f"{source} takes 1 to {_MAX_DEVICES}, got {count}")
         if not isinstance(memory_bytes, int) or memory_bytes < 1:
             raise ArgumentError(f"memory_bytes takes a positive integer, got {memory_bytes!r}")
         self._system = System(int(count), memory_bytes)
 
-    def _host_address(self, address: int) -> tuple[int, object]:
-        """Where the host has the byte at a device address, and what keeps that there. DLPack uses it."""
-        with self._system.lock:
-            region = self._system.space.find(address, 0)
-            if region is None or region.store is None:
-                raise BufferError(f"the CPU driver has no memory at {address:#x}")
-            return region.store.bytes.ctypes.data + region.offset + address - region.start, region.store
-
     def resolve(self, symbol: str, version: int, argtypes: Sequence[Any] | None) -> Callable[..., int] | None:
         """As `raw.Driver` has it."""
+        if symbol == CAPABILITIES_SYMBOL:
+            return DriverCapabilities(
+                checks_addresses=True,
+                host_address=self._host_address,
+                wait_for_all_streams=self._wait_for_all_streams,
+                set_usable_bytes=self._set_usable_bytes,
+            ).report
         declaration = declarations().get((symbol, version))
         if declaration is None:
             return None
-        system, call = (
-            self._system,
-            calls.IMPLEMENTED.get(declaration.name) or calls.unsupported(declaration.name),
-        )
+        call = calls.IMPLEMENTED.get(declaration.name) or calls.unsupported(declaration.name)
         read = reader(declaration, is_bare=argtypes is None)
+        return lambda *arguments: self._run(symbol, call, *read(arguments))
 
-        def status_of(values: list[Any]) -> int:
+    def _run(self, symbol: str, call: Call, *values: Any) -> int:
+        """Make one driver call under the lock, and return its status. A failure is logged under `symbol`."""
+        system = self._system
+        # This check comes before the lock, because another thread may have held that when the process forked.
+        if system.is_forked():
+            return raw.CUDA_ERROR_NOT_INITIALIZED
+
+        def run_locked() -> int:
             with system.lock:
                 try:
                     return call(system, *values) or raw.CUDA_SUCCESS
@@ -61,10 +68,19 @@ class CpuDriver:
                     system.log_failure(symbol, error)
                     return error.status
 
-        def function(*arguments: Any) -> int:
-            values = read(arguments)
-            if system.is_forked():  # before the lock, which another thread may have held at the fork
-                return raw.CUDA_ERROR_NOT_INITIALIZED
-            return interrupts.deferring(lambda: status_of(values))
+        return interrupts.run_deferring(run_locked)
 
-        return function
+    def _host_address(self, address: int) -> tuple[int, object]:
+        """Return the host address of the byte at a device address, and an object that keeps it valid."""
+        with self._system.lock:
+            region = self._system.space.find(address, 0)
+            if region is None or region.store is None:
+                raise BufferError(f"the CPU driver has no memory at {address:#x}")
+            return region.store.bytes.ctypes.data + region.offset + address - region.start, region.store
+
+    def _wait_for_all_streams(self) -> int:
+        return self._run("cuCtxSynchronize", with_checks(contexts.wait_for_all_streams))
+
+    def _set_usable_bytes(self, address: int, nbytes: int, stream: int) -> None:
+        # This fails only if the block or the stream is gone, which the next call that uses them reports.
+        self._run("set_usable_bytes", pools.set_usable_bytes, address, nbytes, stream)

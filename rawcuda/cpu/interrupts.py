@@ -13,7 +13,7 @@ from typing import Any
 _pending: list[Callable[[], object]] = []
 
 
-def deferring(call: Callable[[], int]) -> int:
+def run_deferring(call: Callable[[], int]) -> int:
     handler = threading.current_thread() is threading.main_thread() and _signal.getsignal(_signal.SIGINT)
     if not callable(handler):
         return call()

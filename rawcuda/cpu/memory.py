@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import bisect
 import ctypes
+import itertools
 from collections import deque
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal, TypeAlias
 
 import numpy as np
@@ -46,7 +48,21 @@ def host_bytes(address: int, nbytes: int) -> Lanes:
 
 
 @dataclass(eq=False)
+class Pool:
+    """What a CUmemoryPool handle refers to. Its regions share its `access`, so changes apply to them."""
+
+    access: dict[int, int]
+    used_bytes: int = 0
+
+
+@dataclass(eq=False)
 class Region(Span):
+    """A range of memory that kernels can address, such as one allocation or one global.
+
+    Its three sizes differ only after `set_usable_bytes`. Kernels are checked against `nbytes`, new copies and
+    fills against `usable_bytes`, and `allocated_bytes` counts against the device's memory.
+    """
+
     kind: Literal[
         "device",
         "pinned",
@@ -64,6 +80,13 @@ class Region(Span):
     device: int | None = None  # None if every device can reach it
     owner: object = None
     access: dict[int, int] | None = None  # of a mapping: each device's CU_MEM_ACCESS_FLAGS_*
+    allocated_in: object = None  # This is the context that allocated it, which need not be its owner.
+    allocated_bytes: int = field(init=False)
+    usable_bytes: int = field(init=False)
+    resize_count: int = 0
+
+    def __post_init__(self) -> None:
+        self.allocated_bytes = self.usable_bytes = self.nbytes
 
     def objection(self, device: int, *, writes: bool) -> str | None:
         """Why a device may not use it, peer access aside."""
@@ -93,12 +116,15 @@ class RegionTable(SpanTable[Region]):
 
     def remove(self, span: Region) -> None:
         super().remove(span)
-        self._start_array = span.store = span.owner = None
+        self._start_array = span.store = span.owner = span.allocated_in = None
         self.freed.append(span)
 
     def places(self, addresses: Lanes) -> Lanes:
         """For each address, the place in `spans` of the last one that starts at or before it, or -1."""
         if self._start_array is None:
+            # Each launch adds a region. Converting a large table for a few addresses would slow every launch.
+            if len(self._starts) > 8 * len(addresses):
+                return np.array([bisect.bisect(self._starts, address) - 1 for address in addresses.tolist()])
             self._start_array = np.array(self._starts, np.uint64)
         return np.searchsorted(self._start_array, addresses, "right") - 1
 
@@ -107,16 +133,26 @@ class RegionTable(SpanTable[Region]):
         for region in reversed(self.freed):
             if region.holds(address) and not self.find(address):
                 return f"{region.relation_to(address)}, which was freed"
-        # A kernel's arguments are the newest region of all, and would be nearest to every wild address.
-        candidates = [
-            r for r in self.spans if r.kind != "arguments" or 0 <= address - r.start < r.nbytes + 256
-        ]
-        closest = nearest(candidates, address)
+        closest = nearest(self._neighbours(address), address)
         return closest.relation_to(address, nbytes) if closest else "is in no allocation, and there are none"
 
     def position(self, address: int) -> str:
         region = self.find(address)
         return region.relation_to(address) if region else self.whereabouts(address, 1)
+
+    def _neighbours(self, address: int) -> list[Region]:
+        """Return the nearest regions on each side of an address. There are two, since one may be empty."""
+
+        def first_two(indices: range) -> list[Region]:
+            regions = (self.spans[index] for index in indices)
+            # A kernel's arguments are the newest region of all, and would be nearest to every wild address.
+            relevant = (
+                r for r in regions if r.kind != "arguments" or 0 <= address - r.start < r.nbytes + 256
+            )
+            return list(itertools.islice(relevant, 2))
+
+        above = bisect.bisect(self._starts, address)
+        return first_two(range(above - 1, -1, -1))[::-1] + first_two(range(above, len(self.spans)))
 
 
 class AddressSpace(RegionTable):
@@ -125,6 +161,28 @@ class AddressSpace(RegionTable):
     def __init__(self) -> None:
         super().__init__()
         self._next = _FIRST_CHOSEN
+        self._by_owner: dict[object, set[Region]] = {}
+
+    def add(self, span: Region) -> Region:
+        self._by_owner.setdefault(span.owner, set()).add(span)
+        return super().add(span)
+
+    def remove(self, span: Region) -> None:
+        self._disown(span)
+        super().remove(span)
+
+    def set_owner(self, region: Region, owner: object) -> None:
+        self._disown(region)
+        region.owner = owner
+        self._by_owner.setdefault(owner, set()).add(region)
+
+    def owned_by(self, owner: object) -> list[Region]:
+        return sorted(self._by_owner.get(owner, ()), key=lambda region: -region.start)
+
+    def _disown(self, region: Region) -> None:
+        self._by_owner[region.owner].remove(region)
+        if not self._by_owner[region.owner]:
+            del self._by_owner[region.owner]
 
     def reserve(self, nbytes: int, gap: int = _GAP, alignment: int = 512) -> int:
         """An unused address, with nothing on either side."""
@@ -137,7 +195,9 @@ class AddressSpace(RegionTable):
         relation = super().whereabouts(address, nbytes)
         if address < NEAR_NULL:
             return f"goes through a null pointer, and {relation}"
-        is_near_a_region = any(abs(address - region.start) < region.nbytes + 4096 for region in self.spans)
+        is_near_a_region = any(
+            abs(address - region.start) < region.nbytes + 4096 for region in self._neighbours(address)
+        )
         if address not in DEVICE_ADDRESSES and address < 1 << 48 and not is_near_a_region:
             return f"looks like a host address, which a device cannot use, and {relation}"
         return relation

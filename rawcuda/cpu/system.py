@@ -1,4 +1,4 @@
-"""The state of one simulated machine: its contexts, their handles, and its log."""
+"""The state of one simulated machine: its memory, its handles, and its log."""
 
 from __future__ import annotations
 
@@ -7,14 +7,14 @@ import os
 import threading
 import time
 from collections import deque
-from functools import cached_property
 from typing import TypeVar
 
 from rawcuda import raw
-from rawcuda.cpu.heap import Heap
-from rawcuda.cpu.memory import AddressSpace, Region, RegionTable
+from rawcuda.cpu.capture_modes import CaptureModes
+from rawcuda.cpu.context import Context, Stream
+from rawcuda.cpu.memory import AddressSpace, Pool, Region, RegionTable
 from rawcuda.cpu.status import StatusError, require
-from rawcuda.cpu.work import Stream, Worker
+from rawcuda.cpu.work import Worker
 from rawcuda.raw.failures import status_name
 
 _Object = TypeVar("_Object")
@@ -23,84 +23,69 @@ CUDA_VERSION = 13000
 COMPUTE_CAPABILITY = (9, 0)
 
 
-class Context:
-    """A primary context keeps its handle through a reset, but is a new object with a new id."""
+class _ThreadState(threading.local):
+    """The handles on one thread's stack of current contexts."""
 
-    def __init__(self, system: System, device: int, flags: int, handle: int) -> None:
-        self.device = device
-        self.flags = flags
-        self.handle = handle
-        self.id = next(system.ids)
-        self.is_destroyed = False
-        self.space = system.space
-        self.reachable_devices: set[int | None] = {device, None}
-        self.default_stream = Stream(self, is_blocking=True)
-        self.streams: list[Stream] = []  # destroyed ones too, until their work is done
-        self.services_used: set[str] = set()
-        self.limits = {
-            raw.CU_LIMIT_STACK_SIZE: 1024,
-            raw.CU_LIMIT_PRINTF_FIFO_SIZE: 1 << 20,
-            raw.CU_LIMIT_MALLOC_HEAP_SIZE: 8 << 20,
-        }
-
-    @cached_property
-    def heap(self) -> Heap:
-        return Heap(self.space, self.device, self.limits[raw.CU_LIMIT_MALLOC_HEAP_SIZE], self)
-
-    @property
-    def stack_bytes(self) -> int:
-        return self.limits[raw.CU_LIMIT_STACK_SIZE]
-
-
-class _Thread(threading.local):
     def __init__(self) -> None:
         self.stack: list[int] = []
 
 
 class System:
+    """Everything that one `CpuDriver` knows. Each driver call holds `lock` while it uses this."""
+
     def __init__(self, device_count: int, memory_bytes: int) -> None:
         self.device_count = device_count
         self.memory_bytes = memory_bytes
         self.used_bytes = [0] * device_count
-        self.retains = [0] * device_count
+        self.retain_counts = [0] * device_count
         self.primary_flags = [0] * device_count
-        self.process: int | None = None  # the one that called cuInit
+        self.initialized_pid: int | None = None  # This process called cuInit.
         self.lock = threading.Condition()
         self.worker = Worker(self.lock)
+        self.capture_modes = CaptureModes()
         self.space = AddressSpace()
         self.reservations = RegionTable()
-        self.thread = _Thread()
+        self.thread = _ThreadState()
         self.log: deque[str] = deque(maxlen=100)
-        self.ids = itertools.count(1)
-        self.objects: dict[int, object] = {}
+        self.objects: dict[int, object] = {}  # This maps each live handle to what it refers to.
+        self._context_ids = itertools.count(1)
         self._handles = itertools.count(0x1000, 0x10)
-        self.primary_handles = [self.new_handle() for _ in range(device_count)]
+        self.primary_handles = [next(self._handles) for _ in range(device_count)]
 
     def is_forked(self) -> bool:
-        return self.process not in (None, os.getpid())
+        return self.initialized_pid not in (None, os.getpid())
 
-    def new_handle(self) -> int:
-        return next(self._handles)
-
-    def register(self, thing: object) -> int:
-        self.objects[handle := self.new_handle()] = thing
+    def register(self, target: object) -> int:
+        """Return a new handle for an object. If it has a `context`, the handle ends with that context."""
+        self.objects[handle := next(self._handles)] = target
+        if context := getattr(target, "context", None):
+            context.owned_handles.add(handle)
         return handle
 
+    def unregister(self, handle: int, kind: type[_Object]) -> _Object:
+        """End a handle, and return what it referred to. Raises StatusError as `find` does."""
+        target = self.find(handle, kind)
+        del self.objects[handle]
+        if context := getattr(target, "context", None):
+            context.owned_handles.remove(handle)
+        return target
+
     def find(self, handle: int, kind: type[_Object]) -> _Object:
-        thing = self.objects.get(handle)
-        if not isinstance(thing, kind):
-            raise StatusError(
-                raw.CUDA_ERROR_INVALID_HANDLE, f"{handle:#x} is no live {kind.__name__.lower()}"
-            )
-        return thing
+        """Return what a handle refers to. Raises StatusError unless that is a live object of this kind."""
+        target = self.objects.get(handle)
+        if not isinstance(target, kind):
+            reason = f"{handle:#x} is not the handle of a live {kind.__name__.lower()}"
+            raise StatusError(raw.CUDA_ERROR_INVALID_HANDLE, reason)
+        return target
 
     def device(self, ordinal: int) -> int:
-        reason = f"the ordinal must be below {self.device_count}"
+        """Check a device ordinal, and return it."""
+        reason = f"the device ordinal must be 0 to {self.device_count - 1}, got {ordinal}"
         require(ordinal in range(self.device_count), reason, raw.CUDA_ERROR_INVALID_DEVICE)
         return ordinal
 
     def context(self, handle: int = 0) -> Context:
-        """The live context of a handle, or else the thread's current one."""
+        """Return the live context of a handle or, for a handle of 0, the thread's current context."""
         context = self.objects.get(handle or (self.thread.stack or [0])[-1])
         if not isinstance(context, Context):
             raise StatusError(raw.CUDA_ERROR_INVALID_CONTEXT)
@@ -108,31 +93,39 @@ class System:
         return context
 
     def stream(self, handle: int = 0) -> Stream:
+        """Return the stream of a handle, which may stand for the current context's default stream."""
         if handle in (0, raw.CU_STREAM_LEGACY):
             return self.context().default_stream
         reason = "the CPU driver has no per-thread default stream"
         require(handle != raw.CU_STREAM_PER_THREAD, reason, raw.CUDA_ERROR_NOT_SUPPORTED)
         return self.find(handle, Stream)
 
+    def create_context(self, device: int, flags: int, handle: int = 0) -> Context:
+        """Create a context, under a new handle unless one is given."""
+        handle = handle or next(self._handles)
+        context = Context(handle, next(self._context_ids), device, flags, self.space, self.worker)
+        self.objects[handle] = context
+        return context
+
+    def destroy_context(self, context: Context) -> None:
+        """Drop a context's queued work and captures, and free all that it owns."""
+        context.destroy()
+        for capture in set(context.capturing_streams.values()):
+            self.capture_modes.end(capture)
+        for region in self.space.owned_by(context):
+            self.free(region)
+        while context.owned_handles:
+            del self.objects[context.owned_handles.pop()]
+
     def free(self, region: Region) -> None:
         if region.kind == "device" and region.device is not None:
-            self.used_bytes[region.device] -= region.nbytes
+            self.used_bytes[region.device] -= region.allocated_bytes
+        if isinstance(region.owner, Pool):
+            region.owner.used_bytes -= region.allocated_bytes
         self.space.remove(region)
 
-    def destroy(self, context: Context) -> None:
-        """Its queued work is dropped, and all that it owns goes."""
-        context.is_destroyed = True
-        for stream in (context.default_stream, *context.streams):
-            stream.abandon()
-        for region in [region for region in self.space.spans if region.owner is context]:
-            self.free(region)
-        self.objects = {
-            h: thing for h, thing in self.objects.items() if getattr(thing, "context", None) is not context
-        }
-        vars(context).pop("heap", None)
-
     def log_failure(self, symbol: str, error: StatusError) -> None:
-        """In the form of NVIDIA's log, so that one reader serves both."""
+        """Log an error in the format of NVIDIA's driver, so that the same code can read both logs."""
         prefix = f"[{time.strftime('%H:%M:%S')}][{threading.get_ident()}][CUDA][E] "
         lines = [
             *error.reason.splitlines(),

@@ -1,7 +1,9 @@
 """What is particular to the CPU driver's C API."""
 
 import ctypes
+import sys
 import tracemalloc
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -10,8 +12,10 @@ import rawcuda
 from rawcuda import raw
 from rawcuda.cpu import CpuDriver
 from rawcuda.cpu.calls import IMPLEMENTED
+from rawcuda.raw.capabilities import CAPABILITIES_SYMBOL
 from tests.raw.test_declarations import DECLARATIONS
 from tests.support import HEADER, ROOT, has_gpu, in_child, load, once, refused
+from tools.record import statuses
 
 
 @pytest.fixture
@@ -177,3 +181,150 @@ def test_freed_heap_blocks_are_used_again(cpu):
         x.fill(3)
         lists.launch(x, grid=1, block=64)
         assert set(x.download()) == {12}
+
+
+@pytest.fixture
+def capabilities(machine):
+    machine.resolve(CAPABILITIES_SYMBOL, 0, None)(answers := [])
+    return answers[0]
+
+
+@pytest.fixture(params=["own stream", "default stream"])
+def block(request, machine, capabilities):
+    """Allocate 64 bytes from a driver's pool. This uses only the raw API, so that kernels may fault."""
+    cu = raw.load(machine)
+    cu.cuInit(0)
+    cu.cuCtxCreate_v3020(context := raw.CUcontext(), 0, 0)
+    cu.cuModuleLoadData(module := raw.CUmodule(), statuses.MODULE)
+    cu.cuModuleGetFunction(kernel := raw.CUfunction(), module, b"store")
+    stream, location = raw.CUstream(), raw.CUmemLocation(raw.CU_MEM_LOCATION_TYPE_DEVICE, 0)
+    if request.param == "own stream":
+        cu.cuStreamCreate(stream, raw.CU_STREAM_NON_BLOCKING)
+    properties = raw.CUmemPoolProps(raw.CU_MEM_ALLOCATION_TYPE_PINNED, location=location)
+    cu.cuMemPoolCreate(pool := raw.CUmemoryPool(), properties)
+    cu.cuMemAllocFromPoolAsync(address := raw.CUdeviceptr(), 64, pool, stream)
+
+    def resize(nbytes):
+        cu.cuCtxSetCurrent(None)
+        capabilities.set_usable_bytes(address.value, nbytes, stream.value or 0)
+        cu.cuCtxSetCurrent(context)
+
+    def store_at(offset):
+        to = ctypes.c_void_p(address.value + offset)
+        cu.cuLaunchKernel(
+            kernel, 1, 1, 1, 1, 1, 1, 0, stream, (ctypes.c_void_p * 1)(ctypes.addressof(to)), None
+        )
+
+    return SimpleNamespace(
+        cu=cu, pool=pool, stream=stream, address=address.value, resize=resize, store_at=store_at
+    )
+
+
+def test_a_block_of_an_idle_stream_shrinks_at_once(block):
+    block.resize(16)
+    assert block.cu.unchecked.cuStreamQuery(block.stream) == raw.CUDA_SUCCESS
+    block.store_at(16)
+    with refused(rawcuda.CudaError, "0 bytes past the end of an allocation (16 bytes"):
+        block.cu.cuCtxSynchronize()
+
+
+def test_a_block_shrinks_after_the_kernels_that_are_queued(block):
+    block.store_at(60)
+    block.resize(16)
+    with refused(rawcuda.CudaError, "runs 1 byte over the end of an allocation (16 bytes"):
+        block.cu.cuMemsetD8Async(block.address, 0, 17, block.stream)
+    block.store_at(20)
+    with refused(rawcuda.CudaError, "is 4 bytes past the end of an allocation (16 bytes"):
+        block.cu.cuCtxSynchronize()
+
+
+@pytest.mark.parametrize("last_size", [8, 32, 64])
+def test_a_later_size_supersedes_a_pending_shrink(block, last_size):
+    for size in (64, 16, 48, last_size):
+        block.resize(size)
+        block.store_at(size - 4)
+    block.cu.cuCtxSynchronize()
+    block.store_at(last_size)
+    with refused(rawcuda.CudaError, f"0 bytes past the end of an allocation ({last_size} bytes"):
+        block.cu.cuCtxSynchronize()
+
+
+@pytest.mark.parametrize("usable", [0, 16])
+def test_a_block_is_counted_and_freed_at_its_full_size(block, usable):
+    def bytes_in_use():
+        free, total, reserved, used = (ctypes.c_size_t() for _ in range(4))
+        block.cu.cuMemGetInfo(free, total)
+        block.cu.cuMemPoolGetAttribute(
+            block.pool, raw.CU_MEMPOOL_ATTR_RESERVED_MEM_CURRENT, ctypes.byref(reserved)
+        )
+        block.cu.cuMemPoolGetAttribute(block.pool, raw.CU_MEMPOOL_ATTR_USED_MEM_CURRENT, ctypes.byref(used))
+        return {total.value - free.value, reserved.value, used.value}
+
+    block.resize(usable)
+    assert bytes_in_use() == {64}
+    block.cu.cuMemFreeAsync(block.address, block.stream)
+    block.cu.cuCtxSynchronize()
+    assert bytes_in_use() == {0}
+
+
+def test_waiting_for_all_streams_leaves_a_capture_alone(api, pinned, capabilities):
+    api.cuStreamCreate(captured := raw.CUstream(), 0)
+    api.cuStreamCreate(destroyed := raw.CUstream(), raw.CU_STREAM_NON_BLOCKING)
+    api.cuMemsetD32Async(pinned.ctypes.data, 1, 1, destroyed)
+    api.cuStreamDestroy(destroyed)
+    api.cuMemsetD32Async(pinned.ctypes.data + 4, 2, 1, captured)
+    api.cuStreamBeginCapture(captured, raw.CU_STREAM_CAPTURE_MODE_GLOBAL)
+    api.cuMemsetD32Async(pinned.ctypes.data + 4, 3, 1, captured)
+    assert capabilities.wait_for_all_streams() == raw.CUDA_SUCCESS
+    api.cuStreamEndCapture(captured, raw.CUgraph())
+    assert pinned.tolist() == [1, 2]
+
+
+def test_waiting_for_all_streams_returns_and_logs_a_fault(block, capabilities):
+    block.store_at(64)
+    assert capabilities.wait_for_all_streams() == raw.CUDA_ERROR_ILLEGAL_ADDRESS
+    log = ctypes.create_string_buffer(4096)
+    block.cu.cuLogsDumpToMemory(None, log, ctypes.c_size_t(len(log)), 0)
+    assert log.value.endswith(b"(CUDA_ERROR_ILLEGAL_ADDRESS) from cuCtxSynchronize\n")
+
+
+def test_the_default_stream_follows_blocking_streams_through_its_earlier_work(api, pinned):
+    api.cuStreamCreate(blocking := raw.CUstream(), 0)
+    api.cuMemsetD32Async(pinned.ctypes.data, 1, 1, blocking)
+    api.cuMemsetD32Async(pinned.ctypes.data + 4, 2, 1, None)
+    api.cuMemcpyAsync(pinned.ctypes.data + 4, pinned.ctypes.data, 4, None)
+    api.cuStreamSynchronize(None)
+    assert pinned.tolist() == [1, 1]
+
+
+def test_idle_streams_and_other_allocations_add_no_work_to_a_call(block):
+    cu = block.cu
+
+    def count_steps():
+        steps = []
+
+        def trace(*_details):
+            steps.append(None)
+            return trace
+
+        previous = sys.gettrace()
+        sys.settrace(trace)
+        try:
+            cu.cuStreamCreate(raw.CUstream(), 0)
+            cu.cuMemsetD8Async(block.address, 0, 8, None)
+            cu.cuCtxSynchronize()
+            cu.unchecked.cuPointerGetAttribute(ctypes.byref(ctypes.c_uint()), 2, 1 << 30)
+            cu.cuCtxCreate_v3020(context := raw.CUcontext(), 0, 0)
+            cu.cuCtxDestroy(context)
+        finally:
+            sys.settrace(previous)
+        return len(steps)
+
+    count_steps()  # The first calls also look the functions up.
+    with_few = count_steps()
+    for _ in range(1000):
+        cu.cuStreamCreate(stream := raw.CUstream(), 0)
+        cu.cuMemAlloc(address := raw.CUdeviceptr(), 8)
+        cu.cuMemsetD8Async(address, 0, 8, stream)
+    cu.cuCtxSynchronize()
+    assert count_steps() < with_few + 500

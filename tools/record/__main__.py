@@ -35,7 +35,7 @@ output = subprocess.check_output(
 )
 (folder / "printf.json").write_text(json.dumps({**origin, "calls": printing.record(output)}, indent=1) + "\n")
 
-command = [sys.executable, "-m", "tools.record.statuses"]
-answers = json.loads(subprocess.check_output(command, env=os.environ | {"RAWCUDA_DRIVER": "cuda"}))
-(folder / "statuses.json").write_text(json.dumps({**origin, "answers": answers}, indent=1) + "\n")
-print(f"recorded {len(results) - 1} instruction cases and {len(answers)} statuses in {folder}")
+for name in ("statuses", "captures"):
+    answers = json.loads(subprocess.check_output([sys.executable, "-m", f"tools.record.{name}"], env=on_gpu))
+    (folder / f"{name}.json").write_text(json.dumps({**origin, "answers": answers}, indent=1) + "\n")
+print(f"recorded {len(results) - 1} instruction cases, and printf, statuses and captures, in {folder}")

@@ -8,9 +8,11 @@ from typing import Any
 from rawcuda import raw
 from rawcuda.cpu.calls.devices import PITCH_MULTIPLE
 from rawcuda.cpu.calls.table import Out, call, put, put_if_asked
+from rawcuda.cpu.context import Context
 from rawcuda.cpu.memory import DEVICE_ADDRESSES, Region, Store, host_bytes
 from rawcuda.cpu.status import StatusError, require
-from rawcuda.cpu.system import Context, System
+from rawcuda.cpu.system import System
+from rawcuda.spans import Span
 
 ON_THE_HOST = ("pinned", "registered")
 
@@ -28,13 +30,13 @@ def allocate(system: System, context: Context, nbytes: int, label: str, kind: An
         raise StatusError(raw.CUDA_ERROR_OUT_OF_MEMORY, "the host is out of memory") from None
     if is_shared_with_host:
         offset = -store.bytes.ctypes.data % 512
-        return system.space.add(
-            Region(store.bytes.ctypes.data + offset, nbytes, label, kind, store, offset, None, context)
-        )
-    system.used_bytes[context.device] += nbytes * (kind == "device")
-    return system.space.add(
-        Region(system.space.reserve(nbytes), nbytes, label, kind, store, 0, context.device, context)
-    )
+        start, device = store.bytes.ctypes.data + offset, None
+    else:
+        start, offset, device = system.space.reserve(nbytes), 0, context.device
+    if kind == "device":
+        system.used_bytes[context.device] += nbytes
+    region = Region(start, nbytes, label, kind, store, offset, device, owner=context, allocated_in=context)
+    return system.space.add(region)
 
 
 def known_region(
@@ -46,17 +48,25 @@ def known_region(
         raise StatusError(
             status, f"the range of {nbytes:,} at {address:#x} {system.space.whereabouts(address, nbytes)}"
         )
+    usable = Span(region.start, region.usable_bytes, region.label)
+    if not usable.holds(address, nbytes):
+        raise StatusError(
+            status, f"the range of {nbytes:,} at {address:#x} {usable.relation_to(address, nbytes)}"
+        )
     require(
         region.kind != "heap", f"{address:#x} is from a kernel's malloc, which only kernels can use", status
     )
     return region
 
 
-def _release(system: System, address: int, *kinds: str, status: int = raw.CUDA_ERROR_INVALID_VALUE) -> None:
-    region = system.space.find(address)
+def find_allocation(
+    system: System, address: int, *kinds: str, status: int = raw.CUDA_ERROR_INVALID_VALUE
+) -> Region:
+    """Return the region that starts at an address. Raises StatusError unless it is of one of the kinds."""
+    region = system.space.find(address, 0)
     if region is None or region.start != address or region.kind not in kinds:
         raise StatusError(status, f"{address:#x} {system.space.position(address)}")
-    system.free(region)
+    return region
 
 
 @call()
@@ -98,7 +108,7 @@ def cuMemPrefetchAsync_v8000(system: System, address: int, nbytes: int, device: 
 @call()
 def cuMemFree(system: System, address: int) -> None:
     if address:
-        _release(system, address, "device", "managed")
+        system.free(find_allocation(system, address, "device", "managed"))
 
 
 @call()
@@ -115,7 +125,7 @@ def cuMemAllocHost(system: System, address: Out, nbytes: int) -> None:
 @call()
 def cuMemFreeHost(system: System, address: int) -> None:
     if address:
-        _release(system, address, "pinned")
+        system.free(find_allocation(system, address, "pinned"))
 
 
 @call()
@@ -134,7 +144,9 @@ def cuMemHostRegister(system: System, address: int, nbytes: int, flags: int) -> 
 
 @call()
 def cuMemHostUnregister(system: System, address: int) -> None:
-    _release(system, address, "registered", status=raw.CUDA_ERROR_HOST_MEMORY_NOT_REGISTERED)
+    system.free(
+        find_allocation(system, address, "registered", status=raw.CUDA_ERROR_HOST_MEMORY_NOT_REGISTERED)
+    )
 
 
 @call()
@@ -148,7 +160,7 @@ def cuMemGetAddressRange(system: System, base: Out, nbytes: Out, address: int) -
     system.context()
     region = known_region(system, address, status=raw.CUDA_ERROR_NOT_FOUND)
     put_if_asked(base, region.start)
-    put_if_asked(nbytes, region.nbytes)
+    put_if_asked(nbytes, region.usable_bytes)
 
 
 @call()
@@ -167,7 +179,7 @@ def cuPointerGetAttribute(system: System, data: int, attribute: int, address: in
             context.device if context else region.device or 0
         ),
         raw.CU_POINTER_ATTRIBUTE_RANGE_START_ADDR: ctypes.c_void_p(region.start),
-        raw.CU_POINTER_ATTRIBUTE_RANGE_SIZE: ctypes.c_size_t(region.nbytes),
+        raw.CU_POINTER_ATTRIBUTE_RANGE_SIZE: ctypes.c_size_t(region.usable_bytes),
     }
     require(
         attribute in answers,

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from rawcuda import raw
 from rawcuda.cpu.calls.table import Out, call, put, put_if_asked
+from rawcuda.cpu.context import Context, invalidate_and_raise
 from rawcuda.cpu.status import StatusError, require
-from rawcuda.cpu.system import Context, System
+from rawcuda.cpu.system import System
 
 PRIORITIES = range(-5, 1)
 _FIXED_BY = {raw.CU_LIMIT_MALLOC_HEAP_SIZE: {"malloc", "free"}, raw.CU_LIMIT_PRINTF_FIFO_SIZE: {"vprintf"}}
@@ -15,24 +16,24 @@ _FIXED_BY = {raw.CU_LIMIT_MALLOC_HEAP_SIZE: {"malloc", "free"}, raw.CU_LIMIT_PRI
 def cuDevicePrimaryCtxRetain(system: System, context: Out, device: int) -> None:
     handle = system.primary_handles[system.device(device)]
     if not _active_primary(system, device):
-        system.worker.check()
-        system.objects[handle] = Context(system, device, system.primary_flags[device], handle)
+        system.worker.raise_if_faulted()
+        system.create_context(device, system.primary_flags[device], handle)
     put(context, handle)
-    system.retains[device] += 1
+    system.retain_counts[device] += 1
 
 
 @call("after a fault")
 def cuDevicePrimaryCtxRelease(system: System, device: int) -> None:
-    require(system.retains[system.device(device)], "it is not retained", raw.CUDA_ERROR_INVALID_CONTEXT)
-    system.retains[device] -= 1
-    if not system.retains[device]:
+    require(system.retain_counts[system.device(device)], "it is not retained", raw.CUDA_ERROR_INVALID_CONTEXT)
+    system.retain_counts[device] -= 1
+    if not system.retain_counts[device]:
         cuDevicePrimaryCtxReset(system, device)
 
 
 @call("after a fault")
 def cuDevicePrimaryCtxReset(system: System, device: int) -> None:
     if context := _active_primary(system, device):
-        system.destroy(context)
+        system.destroy_context(context)
 
 
 @call("after a fault")
@@ -50,9 +51,9 @@ def cuDevicePrimaryCtxSetFlags(system: System, device: int, flags: int) -> None:
 
 @call()
 def cuCtxCreate_v3020(system: System, context: Out, flags: int, device: int) -> None:
-    created = Context(system, system.device(device), _checked_flags(flags), system.new_handle())
+    require(context, "the output pointer is NULL")
+    created = system.create_context(system.device(device), _checked_flags(flags))
     put(context, created.handle)
-    system.objects[created.handle] = created
     system.thread.stack.append(created.handle)
 
 
@@ -74,7 +75,7 @@ def cuCtxCreate(system: System, context: Out, options: Out, flags: int, device: 
 def cuCtxDestroy(system: System, handle: int) -> None:
     require(handle)
     require(handle not in system.primary_handles, "release a primary context", raw.CUDA_ERROR_INVALID_CONTEXT)
-    system.destroy(system.context(handle))
+    system.destroy_context(system.context(handle))
     if system.thread.stack[-1:] == [handle]:
         system.thread.stack.pop()
 
@@ -113,7 +114,7 @@ def cuCtxGetDevice(system: System, device: Out) -> None:
 @call("after a fault")
 def cuCtxGetId(system: System, handle: int, context_id: Out) -> None:
     if not handle:
-        system.worker.check()
+        system.worker.raise_if_faulted()
     put(context_id, system.context(handle).id)
 
 
@@ -130,9 +131,17 @@ def cuCtxSynchronize(system: System) -> None:
 @call()
 def cuCtxSynchronize_v2(system: System, handle: int) -> None:
     context = system.context(handle)
-    system.worker.wait(
-        [task for stream in (context.default_stream, *context.streams) for task in stream.tails()]
-    )
+    if context.capturing_streams:
+        reason = "cuCtxSynchronize is not permitted while a stream of the context is capturing"
+        invalidate_and_raise(
+            context.capturing_streams.values(), raw.CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED, reason
+        )
+    context.wait_for_all_streams()
+
+
+def wait_for_all_streams(system: System) -> None:
+    """Do what cuCtxSynchronize does, but leave captures alone."""
+    system.context().wait_for_all_streams()
 
 
 @call()
@@ -143,7 +152,7 @@ def cuCtxGetLimit(system: System, value: Out, limit: int) -> None:
 @call()
 def cuCtxSetLimit(system: System, limit: int, value: int) -> None:
     context = system.context()
-    require(not context.services_used & _FIXED_BY.get(limit, set()), "a kernel has used it already")
+    require(not context.syscalls_used & _FIXED_BY.get(limit, set()), "a kernel has used it already")
     require(value <= system.memory_bytes, status=raw.CUDA_ERROR_OUT_OF_MEMORY)
     context.limits[_checked_limit(system, limit)] = value
 

@@ -72,10 +72,11 @@ def _copy(system: System, to: _End, source: _End, width: int, height: int, handl
     if origin.region is None and not waits and not stream.capture:
         origin = origin._replace(rows=origin.rows.copy())
     if waits:
-        system.worker.wait(stream.tails())
+        stream.require_not_capturing()
+        system.worker.wait(stream.predecessors())
         np.copyto(target.live_rows(), origin.live_rows())
     else:
-        system.worker.submit_action(stream, lambda: np.copyto(target.live_rows(), origin.live_rows()))
+        stream.enqueue_action(lambda: np.copyto(target.live_rows(), origin.live_rows()))
 
 
 def _fill(system: System, size: int, to: _End, value: int, count: int, height: int, handle: int) -> None:
@@ -86,7 +87,7 @@ def _fill(system: System, size: int, to: _End, value: int, count: int, height: i
         to.address % size == 0 and (height == 1 or to.pitch % size == 0), f"it is not aligned to {size} bytes"
     )
     target = _rectangle(system, to, count * size, height, writes=True)
-    system.worker.submit_action(stream, lambda: target.live_rows().view(f"u{size}").fill(value))
+    stream.enqueue_action(lambda: target.live_rows().view(f"u{size}").fill(value))
 
 
 @call()

@@ -54,7 +54,7 @@ _ATTRIBUTES = {
 @call("always")
 def cuInit(system: System, flags: int) -> None:
     require(not flags, "the flags must be 0")
-    system.process = os.getpid()
+    system.initialized_pid = os.getpid()
 
 
 @call("always")

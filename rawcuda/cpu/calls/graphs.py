@@ -1,4 +1,4 @@
-"""Graphs, made by capture."""
+"""The functions that capture streams into graphs, and the cuGraph functions that run those."""
 
 from __future__ import annotations
 
@@ -10,71 +10,96 @@ from rawcuda import raw
 from rawcuda.cpu.calls.launches import Pending, checked_launch
 from rawcuda.cpu.calls.modules import Function
 from rawcuda.cpu.calls.table import Out, call, put, put_if_asked
-from rawcuda.cpu.status import require
-from rawcuda.cpu.system import Context, System
-from rawcuda.cpu.work import Capture, Work
-
-# The caller is given a pointer to this. A node's handle is its place in its graph, from 1.
-_last_node = (raw.CUgraphNode * 1)()
+from rawcuda.cpu.context import Context
+from rawcuda.cpu.status import StatusError, require
+from rawcuda.cpu.system import System
+from rawcuda.cpu.work import Work
 
 
 @dataclass
 class Graph:
+    """What a CUgraph handle refers to. The handle of a node is its position in `nodes`, counting from 1."""
+
     context: Context
     nodes: list[Work]
 
 
 class Executable(Graph):
-    pass
+    """What a CUgraphExec handle refers to. It has its own copy of the graph's nodes."""
+
+
+@call("after a fault")
+def cuThreadExchangeStreamCaptureMode(system: System, mode: Out) -> None:
+    require(mode, "the pointer to the mode is NULL")
+    mode[0] = system.capture_modes.exchange(mode[0])
 
 
 @call()
-def cuStreamBeginCapture(system: System, handle: int, _mode: int) -> None:
+def cuStreamBeginCapture(system: System, handle: int, mode: int) -> None:
     stream = system.stream(handle)
-    is_default = stream is stream.context.default_stream
-    require(
-        not is_default, "the default stream cannot be captured", raw.CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED
-    )
-    require(not stream.capture, "it is being captured already", raw.CUDA_ERROR_ILLEGAL_STATE)
-    stream.capture = Capture(stream)
+    reason = "the default stream cannot be captured"
+    require(not stream.is_default, reason, raw.CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED)
+    require(not stream.capture, "the stream is already capturing", raw.CUDA_ERROR_ILLEGAL_STATE)
+    system.capture_modes.begin(stream, mode)
 
 
 @call()
 def cuStreamEndCapture(system: System, handle: int, graph: Out) -> None:
-    origin = system.stream(handle)
-    capture = origin.capture
-    require(capture, "it is not being captured", raw.CUDA_ERROR_ILLEGAL_STATE)
-    assert capture
-    require(capture.origin is origin, status=raw.CUDA_ERROR_STREAM_CAPTURE_UNMATCHED)
-    for stream in origin.context.streams:
-        stream.capture = None if stream.capture is capture else stream.capture
-    require(not capture.is_spoiled, status=raw.CUDA_ERROR_STREAM_CAPTURE_INVALIDATED)
-    require(capture.unjoined <= {origin}, status=raw.CUDA_ERROR_STREAM_CAPTURE_UNJOINED)
-    put(graph, system.register(Graph(origin.context, capture.nodes)))
+    stream = system.stream(handle)
+    capture = stream.capture
+    if capture is None:
+        raise StatusError(raw.CUDA_ERROR_ILLEGAL_STATE, "the stream is not capturing")
+    reason = "the capture was begun on another stream"
+    require(capture.origin is stream, reason, raw.CUDA_ERROR_STREAM_CAPTURE_UNMATCHED)
+    may_end = system.capture_modes.may_end(capture)
+    system.capture_modes.end(capture)
+    put_if_asked(graph, None)
+    reason = "the capture was begun on another thread, and its mode is not relaxed"
+    require(may_end, reason, raw.CUDA_ERROR_STREAM_CAPTURE_WRONG_THREAD)
+    capture.require_valid()
+    reason = "the stream that began the capture must wait for every stream that joined it"
+    require(capture.unjoined <= {stream}, reason, raw.CUDA_ERROR_STREAM_CAPTURE_UNJOINED)
+    put(graph, system.register(Graph(stream.context, capture.nodes)))
 
 
 @call()
 def cuStreamIsCapturing(system: System, handle: int, status: Out) -> None:
-    capture = system.stream(handle).capture
-    active = (
-        raw.CU_STREAM_CAPTURE_STATUS_INVALIDATED
-        if capture and capture.is_spoiled
-        else raw.CU_STREAM_CAPTURE_STATUS_ACTIVE
-    )
-    put(status, active if capture else raw.CU_STREAM_CAPTURE_STATUS_NONE)
+    stream = system.stream(handle)
+    reason = "the default stream cannot be queried while a blocking stream is capturing"
+    is_implicit = stream.is_default and stream.context.blocking_captures()
+    require(not is_implicit, reason, raw.CUDA_ERROR_STREAM_CAPTURE_IMPLICIT)
+    if not stream.capture:
+        put(status, raw.CU_STREAM_CAPTURE_STATUS_NONE)
+    elif stream.capture.invalidated_by:
+        put(status, raw.CU_STREAM_CAPTURE_STATUS_INVALIDATED)
+    else:
+        put(status, raw.CU_STREAM_CAPTURE_STATUS_ACTIVE)
+
+
+@call()
+def cuStreamGetCaptureInfo(
+    system: System, handle: int, status: Out, capture_id: Out, graph: Out, last: Out, edges: Out, count: Out
+) -> None:
+    reason = "the CPU driver reports neither the graph nor the edge data of an active capture"
+    require(not graph and not edges, reason, raw.CUDA_ERROR_NOT_SUPPORTED)
+    cuStreamIsCapturing(system, handle, status)
+    if capture := system.stream(handle).capture:
+        capture.last_node[0] = len(capture.nodes)
+        put_if_asked(capture_id, capture.id)
+        put_if_asked(last, ctypes.cast(capture.last_node, ctypes.POINTER(raw.CUgraphNode)))
+        put_if_asked(count, bool(capture.nodes))
 
 
 @call()
 def cuStreamGetCaptureInfo_v11030(
-    system: System, handle: int, status: Out, number: Out, graph: Out, last: Out, count: Out
+    system: System, handle: int, status: Out, capture_id: Out, graph: Out, last: Out, count: Out
 ) -> None:
-    require(not graph, "the CPU driver has no graph until the capture ends", raw.CUDA_ERROR_NOT_SUPPORTED)
-    cuStreamIsCapturing(system, handle, status)
-    if capture := system.stream(handle).capture:
-        _last_node[0] = len(capture.nodes)
-        put_if_asked(number, id(capture))
-        put_if_asked(last, ctypes.cast(_last_node, ctypes.POINTER(raw.CUgraphNode)))
-        put_if_asked(count, bool(capture.nodes))
+    cuStreamGetCaptureInfo(system, handle, status, capture_id, graph, last, None, count)
+
+
+@call()
+def cuStreamGetCaptureInfo_v10010(system: System, handle: int, status: Out, capture_id: Out) -> None:
+    cuStreamGetCaptureInfo(system, handle, status, capture_id, None, None, None, None)
 
 
 @call()
@@ -86,9 +111,7 @@ def cuGraphInstantiate(system: System, executable: Out, handle: int, _flags: int
 @call()
 def cuGraphLaunch(system: System, handle: int, stream: int) -> None:
     nodes = system.find(handle, Executable).nodes.copy()
-    system.worker.queue(
-        system.stream(stream), lambda: itertools.chain.from_iterable(node() for node in nodes)
-    )
+    system.stream(stream).submit(itertools.chain.from_iterable(node() for node in nodes))
 
 
 @call()
@@ -107,11 +130,9 @@ def cuGraphExecKernelNodeSetParams(system: System, handle: int, node: int, param
 
 @call()
 def cuGraphDestroy(system: System, handle: int) -> None:
-    system.find(handle, Graph)
-    del system.objects[handle]
+    system.unregister(handle, Graph)
 
 
 @call()
 def cuGraphExecDestroy(system: System, handle: int) -> None:
-    system.find(handle, Executable)
-    del system.objects[handle]
+    system.unregister(handle, Executable)

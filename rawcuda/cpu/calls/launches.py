@@ -100,13 +100,19 @@ def _launch(
     extra: Out,
     is_cooperative: bool,
 ) -> None:
-    stream, function = system.stream(stream_handle), system.find(handle, Function)
-    require(
-        stream.context is function.context,
-        "the kernel belongs to another context",
-        raw.CUDA_ERROR_INVALID_HANDLE,
-    )
-    system.worker.queue(stream, checked_launch(function, dimensions, table, extra, is_cooperative))
+    stream = system.stream(stream_handle)
+    try:
+        function = system.find(handle, Function)
+        reason = "the kernel and the stream belong to different contexts"
+        require(stream.context is function.context, reason, raw.CUDA_ERROR_INVALID_HANDLE)
+        launch = checked_launch(function, dimensions, table, extra, is_cooperative)
+    except StatusError as error:
+        if (
+            stream.capture
+        ):  # On a GPU a refused launch invalidates a capture, although a refused copy does not.
+            stream.capture.invalidate(f"a launch was refused, because {error.reason}")
+        raise
+    stream.enqueue(launch)
 
 
 def checked_launch(
@@ -132,7 +138,7 @@ def checked_launch(
     require(fits, "its blocks cannot all run at once", raw.CUDA_ERROR_COOPERATIVE_LAUNCH_TOO_LARGE)
 
     arguments = _arguments(function, table, extra)
-    context.services_used |= kernel.syscalls
+    context.syscalls_used |= kernel.syscalls
     return Pending(
         lambda: Launch(kernel, context, grid, block, shared_bytes, arguments, is_cooperative), is_cooperative
     )

@@ -15,11 +15,12 @@ from rawcuda.cpu.calls.allocations import allocate
 from rawcuda.cpu.calls.devices import MAX_THREADS, SHARED_BYTES, SHARED_BYTES_ON_REQUEST, write_text
 from rawcuda.cpu.calls.images import ARCHITECTURE, read_image, select_ptx, target_of
 from rawcuda.cpu.calls.table import Out, call, put, put_if_asked
+from rawcuda.cpu.context import Context
 from rawcuda.cpu.executor.errors import InvalidPtxError
 from rawcuda.cpu.executor.program import Kernel, Program
 from rawcuda.cpu.memory import Region
 from rawcuda.cpu.status import StatusError, require
-from rawcuda.cpu.system import Context, System
+from rawcuda.cpu.system import System
 from rawcuda.errors import ImageError
 from rawcuda.ptx import Variable
 
@@ -87,7 +88,7 @@ def cuModuleLoad(system: System, handle: Out, path: int) -> None:
 def cuModuleUnload(system: System, handle: int) -> None:
     module = system.find(handle, Module)
     for owned in (handle, *module.functions.values()):
-        del system.objects[owned]
+        system.unregister(owned, object)
     _free_all(system, module.regions)
 
 

@@ -1,0 +1,38 @@
+"""How a driver that is written in Python declares what it can do beyond NVIDIA's C API."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+# A driver declares its capabilities through `resolve`, under this symbol. A wrapper that only forwards
+# `resolve` therefore forwards the capabilities too.
+CAPABILITIES_SYMBOL = "rawcudaGetCapabilities"
+
+
+class DriverCapabilities(NamedTuple):
+    """What rawcuda may assume about a driver. The defaults describe NVIDIA's.
+
+    To declare others, return `capabilities.report` from `resolve` for `CAPABILITIES_SYMBOL`.
+    """
+
+    # The driver reports stale addresses, so `ctx.alloc` never takes over a block that waits to be freed.
+    checks_addresses: bool = False
+    # The driver must see every free when it happens, so pools do not cache blocks either.
+    checks_use_after_free: bool = False
+    # Returns the line of the user's program that is running. Error messages then say where things were made.
+    caller_location: Callable[[], object] | None = None
+    # Device memory is really host memory. This returns an address's host address, and the memory's owner.
+    host_address: Callable[[int], tuple[int, object]] | None = None
+    # Takes a pooled block's address, the bytes that its new buffer uses, and the pool's stream.
+    set_usable_bytes: Callable[[int, int, int], None] | None = None
+    # Waits for every stream of the current context without disturbing a capture, and returns a status.
+    # Without it, rawcuda relies on cuMemFree to do that.
+    wait_for_all_streams: Callable[[], int] | None = None
+    # The `rawcuda.debug.Debugger` that is part of this driver, if there is one.
+    debugger: object = None
+
+    def report(self, answers: list[DriverCapabilities]) -> int:
+        """Append these capabilities to `answers`, and return CUDA_SUCCESS as a driver function would."""
+        answers.append(self)
+        return 0
