@@ -20,9 +20,10 @@ _MAX_DEVICES = 64
 
 
 class CpuDriver:
-    """A machine with some simulated devices; by default `RAWCUDA_CPU_DEVICES` of them, or one.
+    """A driver whose devices are simulated on the CPU.
 
-    `memory_bytes` is each device's capacity. Host memory is taken only as it is allocated.
+    `devices` is their number, which defaults to `RAWCUDA_CPU_DEVICES`, or else 1. `memory_bytes` is the
+    capacity of each. Host memory is used only for what is allocated.
     """
 
     location = "the CPU driver"
@@ -38,7 +39,7 @@ class CpuDriver:
         self._system = System(int(count), memory_bytes)
 
     def resolve(self, symbol: str, version: int, argtypes: Sequence[Any] | None) -> Callable[..., int] | None:
-        """As `raw.Driver` has it."""
+        """Return the function for a symbol, or None if the API has no such symbol. See `raw.Driver`."""
         if symbol == CAPABILITIES_SYMBOL:
             return DriverCapabilities(
                 checks_addresses=True,

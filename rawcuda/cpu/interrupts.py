@@ -1,11 +1,12 @@
-"""Ctrl-C cannot land in the middle of a real driver's call.
+"""Postpones Ctrl-C during a driver call, so that it cannot leave the driver's state half updated.
 
-Here it lands between a kernel's steps, or after.
+A real driver's calls are C code, which KeyboardInterrupt cannot interrupt. Here it is raised between two
+steps of a kernel, or when the call returns.
 """
 
 from __future__ import annotations
 
-import _signal  # type: ignore[import-not-found]  # `signal` wraps each call in slow enum conversions
+import _signal  # type: ignore[import-not-found]  # The wrappers in `signal` are too slow for every call.
 import threading
 from collections.abc import Callable
 from typing import Any
@@ -14,6 +15,7 @@ _pending: list[Callable[[], object]] = []
 
 
 def run_deferring(call: Callable[[], int]) -> int:
+    """Return `call()`. If SIGINT arrives meanwhile, its handler runs at the next `deliver`, or afterwards."""
     handler = threading.current_thread() is threading.main_thread() and _signal.getsignal(_signal.SIGINT)
     if not callable(handler):
         return call()
@@ -30,5 +32,6 @@ def run_deferring(call: Callable[[], int]) -> int:
 
 
 def deliver() -> None:
+    """Run the handler of a postponed SIGINT, if there is one. That usually raises KeyboardInterrupt."""
     if _pending and threading.current_thread() is threading.main_thread():
         _pending.pop()()

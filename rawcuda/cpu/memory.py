@@ -16,22 +16,22 @@ from rawcuda import raw
 from rawcuda.cpu.status import require
 from rawcuda.spans import NEAR_NULL, Span, SpanTable, nearest
 
-# An array with one value for each thread, or with one for all of them. Its dtype varies with the PTX type.
+# This is an array with one value for each thread, or one for all of them. Its dtype depends on the PTX type.
 Lanes: TypeAlias = Any
 
-# Device addresses come from a range that no host uses. The lowest are given only to those who ask for them,
-# and the rest are never handed out twice.
+# Device addresses come from a range that no host uses. Only a reservation that asks for a particular address
+# gets one of HINTED_ADDRESSES. The others are never handed out twice.
 DEVICE_ADDRESSES = range(0x2000_0000_0000, 0x5000_0000_0000)
 HINTED_ADDRESSES = range(DEVICE_ADDRESSES.start, 0x2C00_0000_0000)
 POISON = 0xCD
 
-_FIRST_CHOSEN = 0x3000_0000_0000
-_GAP = 1 << 18
-_FREED_REMEMBERED = 4096
+_FIRST_AUTOMATIC_ADDRESS = 0x3000_0000_0000
+_GAP_BYTES = 1 << 18
+_MAX_FREED_REGIONS = 4096
 
 
 class Store:
-    """Bytes, seen as unsigned integers of each width."""
+    """The host memory behind one or more regions, with a view of it for each size of unsigned integer."""
 
     def __init__(self, data: Lanes) -> None:
         self.bytes = data
@@ -39,11 +39,12 @@ class Store:
 
     @classmethod
     def poisoned(cls, nbytes: int) -> Store:
-        """New memory is not zero, so that a program which counts on that shows."""
+        """Return a store that is filled with POISON, which exposes programs that expect zeros."""
         return cls(np.full(-(-nbytes // 8), POISON * 0x0101010101010101, np.uint64).view(np.uint8))
 
 
 def host_bytes(address: int, nbytes: int) -> Lanes:
+    """Return a uint8 array over the host memory at an address, without copying it."""
     return np.frombuffer(memoryview((ctypes.c_ubyte * nbytes).from_address(address)), np.uint8)
 
 
@@ -75,11 +76,11 @@ class Region(Span):
         "shared",
         "mapped",
     ]
-    store: Store | None = None  # None once freed, and for shared memory, which each batch of blocks has anew
-    offset: int = 0  # of the first byte in the store
-    device: int | None = None  # None if every device can reach it
-    owner: object = None
-    access: dict[int, int] | None = None  # of a mapping: each device's CU_MEM_ACCESS_FLAGS_*
+    store: Store | None = None  # It is None once freed, and for shared memory, which each batch has anew.
+    offset: int = 0  # The region starts at this byte of the store.
+    device: int | None = None  # It is None if every device can reach the region.
+    owner: object = None  # This is a context, a pool, or the physical memory of a mapping.
+    access: dict[int, int] | None = None  # Mappings and pools have CU_MEM_ACCESS_FLAGS_* for each device.
     allocated_in: object = None  # This is the context that allocated it, which need not be its owner.
     allocated_bytes: int = field(init=False)
     usable_bytes: int = field(init=False)
@@ -88,8 +89,8 @@ class Region(Span):
     def __post_init__(self) -> None:
         self.allocated_bytes = self.usable_bytes = self.nbytes
 
-    def objection(self, device: int, *, writes: bool) -> str | None:
-        """Why a device may not use it, peer access aside."""
+    def why_forbidden(self, device: int, *, writes: bool) -> str | None:
+        """Return a clause that says why a device may not access this, or None. It ignores peer access."""
         granted = raw.CU_MEM_ACCESS_FLAGS_PROT_READWRITE if self.access is None else self.access.get(device)
         if not granted:
             return f"to which device {device} has not been given access"
@@ -103,11 +104,11 @@ class Region(Span):
 
 
 class RegionTable(SpanTable[Region]):
-    """It remembers those that were removed lately."""
+    """Regions by address. It remembers the most recently freed ones, to explain a use after free."""
 
     def __init__(self, regions: Iterable[Region] = ()) -> None:
         super().__init__(regions)
-        self.freed: deque[Region] = deque(maxlen=_FREED_REMEMBERED)
+        self.freed: deque[Region] = deque(maxlen=_MAX_FREED_REGIONS)
         self._start_array: Lanes = None
 
     def add(self, span: Region) -> Region:
@@ -119,8 +120,8 @@ class RegionTable(SpanTable[Region]):
         self._start_array = span.store = span.owner = span.allocated_in = None
         self.freed.append(span)
 
-    def places(self, addresses: Lanes) -> Lanes:
-        """For each address, the place in `spans` of the last one that starts at or before it, or -1."""
+    def indices_of(self, addresses: Lanes) -> Lanes:
+        """Return, for each address, the index of the last region that starts at or before it, or -1."""
         if self._start_array is None:
             # Each launch adds a region. Converting a large table for a few addresses would slow every launch.
             if len(self._starts) > 8 * len(addresses):
@@ -128,17 +129,18 @@ class RegionTable(SpanTable[Region]):
             self._start_array = np.array(self._starts, np.uint64)
         return np.searchsorted(self._start_array, addresses, "right") - 1
 
-    def whereabouts(self, address: int, nbytes: int) -> str:
-        """Where a range that no region holds is, such as "is 4 bytes past the end of ..."."""
+    def describe_miss(self, address: int, nbytes: int) -> str:
+        """Describe a range that is inside no region, such as "is 4 bytes past the end of ..."."""
         for region in reversed(self.freed):
             if region.holds(address) and not self.find(address):
                 return f"{region.relation_to(address)}, which was freed"
         closest = nearest(self._neighbours(address), address)
         return closest.relation_to(address, nbytes) if closest else "is in no allocation, and there are none"
 
-    def position(self, address: int) -> str:
+    def describe_address(self, address: int) -> str:
+        """Describe any address, such as "is 8 bytes into an allocation ..."."""
         region = self.find(address)
-        return region.relation_to(address) if region else self.whereabouts(address, 1)
+        return region.relation_to(address) if region else self.describe_miss(address, 1)
 
     def _neighbours(self, address: int) -> list[Region]:
         """Return the nearest regions on each side of an address. There are two, since one may be empty."""
@@ -160,7 +162,7 @@ class AddressSpace(RegionTable):
 
     def __init__(self) -> None:
         super().__init__()
-        self._next = _FIRST_CHOSEN
+        self._next = _FIRST_AUTOMATIC_ADDRESS
         self._by_owner: dict[object, set[Region]] = {}
 
     def add(self, span: Region) -> Region:
@@ -177,6 +179,7 @@ class AddressSpace(RegionTable):
         self._by_owner.setdefault(owner, set()).add(region)
 
     def owned_by(self, owner: object) -> list[Region]:
+        """Return an owner's regions, highest first, which is the quickest order to remove them in."""
         return sorted(self._by_owner.get(owner, ()), key=lambda region: -region.start)
 
     def _disown(self, region: Region) -> None:
@@ -184,15 +187,19 @@ class AddressSpace(RegionTable):
         if not self._by_owner[region.owner]:
             del self._by_owner[region.owner]
 
-    def reserve(self, nbytes: int, gap: int = _GAP, alignment: int = 512) -> int:
-        """An unused address, with nothing on either side."""
+    def reserve(self, nbytes: int, gap: int = _GAP_BYTES, alignment: int = 512) -> int:
+        """Return the start of a range that was never used, with `gap` unused bytes on each side."""
         start = self._next + gap + -(self._next + gap) % alignment
-        require(start + nbytes in DEVICE_ADDRESSES, "no addresses are left", raw.CUDA_ERROR_OUT_OF_MEMORY)
+        require(
+            start + nbytes in DEVICE_ADDRESSES,
+            "the CPU driver has run out of device addresses",
+            raw.CUDA_ERROR_OUT_OF_MEMORY,
+        )
         self._next = start + nbytes + gap
         return start
 
-    def whereabouts(self, address: int, nbytes: int) -> str:
-        relation = super().whereabouts(address, nbytes)
+    def describe_miss(self, address: int, nbytes: int) -> str:
+        relation = super().describe_miss(address, nbytes)
         if address < NEAR_NULL:
             return f"goes through a null pointer, and {relation}"
         is_near_a_region = any(

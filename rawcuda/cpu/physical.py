@@ -1,4 +1,4 @@
-"""Memory that several processes can map: a Linux memfd."""
+"""The memory that cuMemCreate allocates. It is a Linux memfd, so that other processes can map it."""
 
 from __future__ import annotations
 
@@ -15,19 +15,22 @@ from rawcuda.cpu.status import require
 
 GRANULARITY = mmap.ALLOCATIONGRANULARITY
 
-_CLOSE_ON_EXEC = 1
+_MFD_CLOEXEC = 1
 
 
-class Physical:
-    """As with a GPU's driver, a mapping that has outlived its handle takes no descriptor."""
+class PhysicalMemory:
+    """What a CUmemGenericAllocationHandle refers to.
+
+    As on a GPU, releasing the handle closes the file descriptor, even if the memory is still mapped.
+    """
 
     def __init__(self, descriptor: int, device: int, *, is_shareable: bool) -> None:
-        """It takes over the descriptor. The file's last byte, past the memory, is the device's ordinal."""
+        """Map a memfd, and take over its descriptor. The file has the memory, then a byte for the device."""
         self.descriptor, self.device, self.is_shareable = descriptor, device, is_shareable
         self.close_descriptor = weakref.finalize(self, os.close, descriptor)
         self.nbytes = os.fstat(descriptor).st_size - 1
-        self.uses = 1  # its handle and its mappings
-        # Not Python's mmap, which keeps a descriptor of its own.
+        self.reference_count = 1  # The handle and each mapping count as one.
+        # Python's mmap would keep a duplicate of the descriptor open.
         libc = _libc()
         address = libc.mmap(
             None, self.nbytes, mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_SHARED, descriptor, 0
@@ -37,19 +40,20 @@ class Physical:
         weakref.finalize(self.store.bytes.base, libc.munmap, address, self.nbytes).atexit = False
 
     @classmethod
-    def create(cls, nbytes: int, device: int, *, is_shareable: bool) -> Physical:
-        descriptor = _libc().memfd_create(b"rawcuda", _CLOSE_ON_EXEC)
+    def create(cls, nbytes: int, device: int, *, is_shareable: bool) -> PhysicalMemory:
+        descriptor = _libc().memfd_create(b"rawcuda", _MFD_CLOEXEC)
         if descriptor < 0:
             raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
         os.pwrite(descriptor, bytes([device]), nbytes)
-        made = cls(descriptor, device, is_shareable=is_shareable)
-        made.store.bytes.fill(POISON)
-        return made
+        memory = cls(descriptor, device, is_shareable=is_shareable)
+        memory.store.bytes.fill(POISON)
+        return memory
 
     @classmethod
-    def open(cls, descriptor: int) -> Physical:
+    def open(cls, descriptor: int) -> PhysicalMemory:
+        """Map memory that was exported. The caller keeps its descriptor."""
         nbytes = os.fstat(descriptor).st_size - 1
-        require(nbytes > 0 and nbytes % GRANULARITY == 0, "the descriptor is not from the CPU driver")
+        require(nbytes > 0 and nbytes % GRANULARITY == 0, "the descriptor was not exported by the CPU driver")
         [device] = os.pread(descriptor, 1, nbytes)
         return cls(os.dup(descriptor), device, is_shareable=True)
 

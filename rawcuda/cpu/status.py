@@ -1,4 +1,4 @@
-"""How the CPU driver fails."""
+"""The exception with which a call of the CPU driver fails."""
 
 from __future__ import annotations
 
@@ -15,5 +15,6 @@ class StatusError(Exception):
 
 
 def require(condition: object, reason: str = "", status: int = raw.CUDA_ERROR_INVALID_VALUE) -> None:
+    """Fail the current driver call with `status` unless the condition holds."""
     if not condition:
         raise StatusError(status, reason)

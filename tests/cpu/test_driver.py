@@ -1,4 +1,4 @@
-"""What is particular to the CPU driver's C API."""
+"""Tests the parts of the CPU driver's C API that differ from a GPU's, and its declared capabilities."""
 
 import ctypes
 import sys

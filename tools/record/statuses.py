@@ -1,6 +1,7 @@
-"""Asks a driver many things, most of them wrong, and notes each status.
+"""Makes many driver calls, most of them invalid, and records the status of each.
 
-It ends by ruining its process: `python -m tools.record.statuses` prints the answers as JSON.
+`python -m tools.record.statuses` prints the answers as JSON. It must run in a process of its own, because it
+ends with a kernel fault, after which the process cannot use CUDA.
 """
 
 from __future__ import annotations
@@ -52,7 +53,9 @@ IMAGES = {
 }
 
 
-class Interview:
+class StatusRecorder:
+    """Collects statuses in `answers`. Its methods build on each other, so their order matters."""
+
     def __init__(self) -> None:
         self.cu = raw.load()
         self.answers: dict[str, str] = {}
@@ -60,10 +63,11 @@ class Interview:
         self.context, self.module, self.stream = raw.CUcontext(), raw.CUmodule(), raw.CUstream()
         self.memory = 0
 
-    def ask(self, situation: str, name: str, *arguments: Any) -> None:
+    def record(self, situation: str, name: str, *arguments: Any) -> None:
+        """Call a driver function, and record its status under its name and the situation."""
         try:
             status = getattr(self.cu.unchecked, name)(*arguments)
-        except KernelError as error:  # in debug mode
+        except KernelError as error:  # Debug mode raises a kernel's fault instead of returning it.
             status = error.code
         self.answers[f"{name}: {situation}"] = raw.CUresult(status).name
 
@@ -88,55 +92,57 @@ class Interview:
     ) -> None:
         value = c_void_p(to or self.memory)
         table = (c_void_p * 1)(ctypes.addressof(value))
-        self.ask(
+        self.record(
             situation, "cuLaunchKernel", function, grid, 1, 1, block, 1, 1, shared_bytes, stream, table, None
         )
 
-    def start(self) -> None:
-        self.ask("before cuInit", "cuMemAlloc", raw.CUdeviceptr(), 8)
-        self.ask("before cuInit", "cuDeviceGetCount", c_int())
-        self.ask("before cuInit", "cuDriverGetVersion", c_int())
-        self.ask("with flags", "cuInit", 1)
+    def record_start_up(self) -> None:
+        self.record("before cuInit", "cuMemAlloc", raw.CUdeviceptr(), 8)
+        self.record("before cuInit", "cuDeviceGetCount", c_int())
+        self.record("before cuInit", "cuDriverGetVersion", c_int())
+        self.record("with flags", "cuInit", 1)
         self.cu.cuInit(0)
-        self.ask("of no such device", "cuDeviceGet", c_int(), 99)
-        self.ask("of no such device", "cuDevicePrimaryCtxRetain", raw.CUcontext(), 99)
-        self.ask("of no such attribute", "cuDeviceGetAttribute", c_int(), 9999, 0)
-        self.ask("into NULL", "cuDeviceGetCount", None)
-        self.ask("never retained", "cuDevicePrimaryCtxRelease", 0)
-        self.ask("of an empty stack", "cuCtxPopCurrent", raw.CUcontext())
-        self.ask("of NULL", "cuCtxPushCurrent", None)
-        self.ask("of NULL", "cuCtxSetCurrent", None)
+        self.record("of no such device", "cuDeviceGet", c_int(), 99)
+        self.record("of no such device", "cuDevicePrimaryCtxRetain", raw.CUcontext(), 99)
+        self.record("of no such attribute", "cuDeviceGetAttribute", c_int(), 9999, 0)
+        self.record("into NULL", "cuDeviceGetCount", None)
+        self.record("never retained", "cuDevicePrimaryCtxRelease", 0)
+        self.record("of an empty stack", "cuCtxPopCurrent", raw.CUcontext())
+        self.record("of NULL", "cuCtxPushCurrent", None)
+        self.record("of NULL", "cuCtxSetCurrent", None)
         self.cu.cuDevicePrimaryCtxRetain(self.context, 0)
         self.cu.cuCtxSetCurrent(self.context)
         self.cu.cuModuleLoadData(self.module, MODULE)
         self.cu.cuStreamCreate(self.stream, 0)
         self.memory = self.alloc()
-        self.ask("of the primary context", "cuCtxDestroy", self.context)
+        self.record("of the primary context", "cuCtxDestroy", self.context)
 
-    def about_memory(self) -> None:
+    def record_memory(self) -> None:
         memory, host, freed = self.memory, self.host, self.alloc()
         self.cu.cuMemFree(freed)
         for size in (0, 2**50):
-            self.ask(f"of {size} bytes", "cuMemAlloc", raw.CUdeviceptr(), size)
-        self.ask("of 3-byte elements", "cuMemAllocPitch", raw.CUdeviceptr(), c_size_t(), 80, 2, 3)
-        self.ask("of no rows", "cuMemAllocPitch", raw.CUdeviceptr(), c_size_t(), 80, 0, 4)
+            self.record(f"of {size} bytes", "cuMemAlloc", raw.CUdeviceptr(), size)
+        self.record("of 3-byte elements", "cuMemAllocPitch", raw.CUdeviceptr(), c_size_t(), 80, 2, 3)
+        self.record("of no rows", "cuMemAllocPitch", raw.CUdeviceptr(), c_size_t(), 80, 0, 4)
         places = {"freed": freed, "interior": memory + 8, "null": 0, "host": ctypes.addressof(host)}
         for kind, address in places.items():
-            self.ask(f"of a {kind} pointer", "cuMemFree", address)
-            self.ask(f"to a {kind} pointer", "cuMemsetD8", address, 0, 8)
-            self.ask(f"to a {kind} pointer", "cuMemcpyHtoD", address, host, 8)
-            self.ask(f"of a {kind} pointer", "cuMemGetAddressRange", raw.CUdeviceptr(), c_size_t(), address)
-            self.ask(f"of a {kind} pointer", "cuPointerGetAttribute", ctypes.byref(c_uint()), 2, address)
-        self.ask("past the end", "cuMemcpyHtoD", memory, host, 1025)
-        self.ask("past the end", "cuMemcpyDtoH", host, memory + 1, 1024)
-        self.ask("past the end", "cuMemcpyDtoD", memory + 1000, memory, 100)
-        self.ask("past the end", "cuMemsetD32", memory, 0, 257)
-        self.ask("of nothing to null", "cuMemcpyHtoD", 0, host, 0)
-        self.ask("from NULL", "cuMemcpyHtoD", memory, None, 8)
-        self.ask("misaligned", "cuMemsetD32", memory + 2, 0, 1)
-        self.ask("past the end", "cuMemsetD2D8", memory, 512, 0, 8, 3)
-        self.ask("of pageable memory", "cuMemFreeHost", host)
-        self.ask("of pageable memory", "cuMemHostUnregister", host)
+            self.record(f"of a {kind} pointer", "cuMemFree", address)
+            self.record(f"to a {kind} pointer", "cuMemsetD8", address, 0, 8)
+            self.record(f"to a {kind} pointer", "cuMemcpyHtoD", address, host, 8)
+            self.record(
+                f"of a {kind} pointer", "cuMemGetAddressRange", raw.CUdeviceptr(), c_size_t(), address
+            )
+            self.record(f"of a {kind} pointer", "cuPointerGetAttribute", ctypes.byref(c_uint()), 2, address)
+        self.record("past the end", "cuMemcpyHtoD", memory, host, 1025)
+        self.record("past the end", "cuMemcpyDtoH", host, memory + 1, 1024)
+        self.record("past the end", "cuMemcpyDtoD", memory + 1000, memory, 100)
+        self.record("past the end", "cuMemsetD32", memory, 0, 257)
+        self.record("of nothing to null", "cuMemcpyHtoD", 0, host, 0)
+        self.record("from NULL", "cuMemcpyHtoD", memory, None, 8)
+        self.record("misaligned", "cuMemsetD32", memory + 2, 0, 1)
+        self.record("past the end", "cuMemsetD2D8", memory, 512, 0, 8, 3)
+        self.record("of pageable memory", "cuMemFreeHost", host)
+        self.record("of pageable memory", "cuMemHostUnregister", host)
         for situation, pitch, height in [
             ("as it should be", 16, 2),
             ("rows overlap", 4, 2),
@@ -146,49 +152,51 @@ class Interview:
                 srcMemoryType=1, srcHost=ctypes.addressof(host), srcPitch=16, Height=height
             )
             copy.dstMemoryType, copy.dstDevice, copy.dstPitch, copy.WidthInBytes = 2, memory, pitch, 8
-            self.ask(situation, "cuMemcpy2D", copy)
+            self.record(situation, "cuMemcpy2D", copy)
 
-    def about_mappings(self) -> None:
+    def record_mappings(self) -> None:
         cu, by_descriptor = self.cu, raw.CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR
         device = raw.CUmemLocation(raw.CU_MEM_LOCATION_TYPE_DEVICE, 0)
         properties = raw.CUmemAllocationProp(raw.CU_MEM_ALLOCATION_TYPE_PINNED, 0, device)
         cu.cuMemGetAllocationGranularity(granule := c_size_t(), properties, 0)
         size, handle, start = granule.value, c_ulonglong(), raw.CUdeviceptr()
-        self.ask("of half a granule", "cuMemCreate", handle, size // 2, properties, 0)
-        self.ask("of 1 PiB", "cuMemCreate", handle, 1 << 50, properties, 0)
-        self.ask("of a granule", "cuMemCreate", handle, size, properties, 0)
-        self.ask("unasked", "cuMemExportToShareableHandle", ctypes.byref(c_int()), handle, by_descriptor, 0)
-        self.ask("of nothing", "cuMemAddressReserve", start, 0, 0, 0, 0)
-        self.ask("of two granules", "cuMemAddressReserve", start, 2 * size, 0, 0, 0)
-        self.ask("with nothing mapped", "cuMemSetAccess", start, size, raw.CUmemAccessDesc(device, 1), 1)
-        self.ask("outside a reservation", "cuMemMap", 1 << 44, size, 0, handle, 0)
-        self.ask("in a reservation", "cuMemMap", start, size, 0, handle, 0)
-        self.ask("over a mapping", "cuMemMap", start, size, 0, handle, 0)
-        self.ask("while mapped", "cuMemRelease", handle)
-        self.ask("from a mapping without access", "cuMemcpyDtoH", self.host, start, 8)
-        self.ask("to read", "cuMemSetAccess", start, size, raw.CUmemAccessDesc(device, 1), 1)
-        self.ask("from a read-only mapping", "cuMemcpyDtoH", self.host, start, 8)
-        self.ask("to a read-only mapping", "cuMemcpyHtoD", start, self.host, 8)
-        self.ask("past a mapping", "cuMemcpyDtoH", self.host, start.value + size - 4, 8)
-        self.ask("of a mapping", "cuMemGetAddressRange", raw.CUdeviceptr(), c_size_t(), start)
-        self.ask("of a mapping", "cuMemFree", start)
-        self.ask("while mapped", "cuMemAddressFree", start, 2 * size)
-        self.ask("of half a mapping", "cuMemUnmap", start, size // 2)
-        self.ask("of a mapping", "cuMemUnmap", start, size)
-        self.ask("of half a reservation", "cuMemAddressFree", start, size)
-        self.ask("of a reservation", "cuMemAddressFree", start, 2 * size)
+        self.record("of half a granule", "cuMemCreate", handle, size // 2, properties, 0)
+        self.record("of 1 PiB", "cuMemCreate", handle, 1 << 50, properties, 0)
+        self.record("of a granule", "cuMemCreate", handle, size, properties, 0)
+        self.record(
+            "unasked", "cuMemExportToShareableHandle", ctypes.byref(c_int()), handle, by_descriptor, 0
+        )
+        self.record("of nothing", "cuMemAddressReserve", start, 0, 0, 0, 0)
+        self.record("of two granules", "cuMemAddressReserve", start, 2 * size, 0, 0, 0)
+        self.record("with nothing mapped", "cuMemSetAccess", start, size, raw.CUmemAccessDesc(device, 1), 1)
+        self.record("outside a reservation", "cuMemMap", 1 << 44, size, 0, handle, 0)
+        self.record("in a reservation", "cuMemMap", start, size, 0, handle, 0)
+        self.record("over a mapping", "cuMemMap", start, size, 0, handle, 0)
+        self.record("while mapped", "cuMemRelease", handle)
+        self.record("from a mapping without access", "cuMemcpyDtoH", self.host, start, 8)
+        self.record("to read", "cuMemSetAccess", start, size, raw.CUmemAccessDesc(device, 1), 1)
+        self.record("from a read-only mapping", "cuMemcpyDtoH", self.host, start, 8)
+        self.record("to a read-only mapping", "cuMemcpyHtoD", start, self.host, 8)
+        self.record("past a mapping", "cuMemcpyDtoH", self.host, start.value + size - 4, 8)
+        self.record("of a mapping", "cuMemGetAddressRange", raw.CUdeviceptr(), c_size_t(), start)
+        self.record("of a mapping", "cuMemFree", start)
+        self.record("while mapped", "cuMemAddressFree", start, 2 * size)
+        self.record("of half a mapping", "cuMemUnmap", start, size // 2)
+        self.record("of a mapping", "cuMemUnmap", start, size)
+        self.record("of half a reservation", "cuMemAddressFree", start, size)
+        self.record("of a reservation", "cuMemAddressFree", start, 2 * size)
 
-    def about_modules(self) -> None:
+    def record_modules(self) -> None:
         for situation, image in IMAGES.items():
-            self.ask(f"an image {situation}", "cuModuleLoadData", raw.CUmodule(), image)
-        self.ask("of a missing file", "cuModuleLoad", raw.CUmodule(), b"no such file")
+            self.record(f"an image {situation}", "cuModuleLoadData", raw.CUmodule(), image)
+        self.record("of a missing file", "cuModuleLoad", raw.CUmodule(), b"no such file")
         for name in (b"_ZN3sim5coeffE", b"sim::coeff", b"store"):
-            self.ask(name.decode(), "cuModuleGetGlobal", raw.CUdeviceptr(), None, self.module, name)
-            self.ask(name.decode(), "cuModuleGetFunction", raw.CUfunction(), self.module, name)
-        self.ask("of NULL", "cuModuleUnload", None)
-        self.ask("past the last", "cuFuncGetParamInfo", self.function(b"store"), 1, c_size_t(), c_size_t())
+            self.record(name.decode(), "cuModuleGetGlobal", raw.CUdeviceptr(), None, self.module, name)
+            self.record(name.decode(), "cuModuleGetFunction", raw.CUfunction(), self.module, name)
+        self.record("of NULL", "cuModuleUnload", None)
+        self.record("past the last", "cuFuncGetParamInfo", self.function(b"store"), 1, c_size_t(), c_size_t())
 
-    def about_launches(self) -> None:
+    def record_launches(self) -> None:
         store = self.function(b"store")
         self.launch("as it should be", store)
         self.launch("of NULL", None)
@@ -197,62 +205,63 @@ class Interview:
         self.launch("over .maxntid", self.function(b"narrow"), 1, 128)
         self.launch("off .reqntid", self.function(b"exact"), 1, 16)
         self.launch("with 64 KiB of shared memory", store, 1, 1, 65536)
-        self.ask("of 1 MiB of shared memory", "cuFuncSetAttribute", store, 8, 1 << 20)
-        self.ask("of 64 KiB of shared memory", "cuFuncSetAttribute", store, 8, 65536)
+        self.record("of 1 MiB of shared memory", "cuFuncSetAttribute", store, 8, 1 << 20)
+        self.record("of 64 KiB of shared memory", "cuFuncSetAttribute", store, 8, 65536)
         self.launch("with 64 KiB of shared memory, having asked", store, 1, 1, 65536)
-        self.ask("with no arguments", "cuLaunchKernel", store, 1, 1, 1, 1, 1, 1, 0, None, None, None)
+        self.record("with no arguments", "cuLaunchKernel", store, 1, 1, 1, 1, 1, 1, 0, None, None, None)
         self.launch("of a kernel that allocates", self.function(b"allocate"))
         self.cu.cuMemcpyDtoH(ctypes.byref(block := raw.CUdeviceptr()), self.memory, 8)
-        self.ask("from a kernel's malloc", "cuMemcpyDtoH", self.host, block, 8)
-        self.ask("of a kernel's malloc", "cuPointerGetAttribute", ctypes.byref(c_uint()), 2, block)
-        self.ask("of the heap, after malloc", "cuCtxSetLimit", raw.CU_LIMIT_MALLOC_HEAP_SIZE, 1 << 24)
-        self.ask("of no such limit", "cuCtxGetLimit", c_size_t(), 99)
+        self.record("from a kernel's malloc", "cuMemcpyDtoH", self.host, block, 8)
+        self.record("of a kernel's malloc", "cuPointerGetAttribute", ctypes.byref(c_uint()), 2, block)
+        self.record("of the heap, after malloc", "cuCtxSetLimit", raw.CU_LIMIT_MALLOC_HEAP_SIZE, 1 << 24)
+        self.record("of no such limit", "cuCtxGetLimit", c_size_t(), 99)
 
-    def about_events(self) -> None:
-        self.ask("with unknown flags", "cuStreamCreate", raw.CUstream(), 8)
-        self.ask("with unknown flags", "cuEventCreate", raw.CUevent(), 64)
-        self.ask("of NULL", "cuStreamDestroy", None)
-        self.ask("of NULL", "cuEventQuery", None)
+    def record_events(self) -> None:
+        self.record("with unknown flags", "cuStreamCreate", raw.CUstream(), 8)
+        self.record("with unknown flags", "cuEventCreate", raw.CUevent(), 64)
+        self.record("of NULL", "cuStreamDestroy", None)
+        self.record("of NULL", "cuEventQuery", None)
         self.cu.cuEventCreate(fresh := raw.CUevent(), 0)
         self.cu.cuEventCreate(untimed := raw.CUevent(), raw.CU_EVENT_DISABLE_TIMING)
         self.cu.cuEventRecord(untimed, None)
         self.cu.cuEventSynchronize(untimed)
-        self.ask("never recorded", "cuEventQuery", fresh)
-        self.ask("never recorded", "cuStreamWaitEvent", self.stream, fresh, 0)
-        self.ask("never recorded", "cuEventElapsedTime_v2000", ctypes.c_float(), fresh, fresh)
-        self.ask("without timing", "cuEventElapsedTime_v2000", ctypes.c_float(), untimed, untimed)
+        self.record("never recorded", "cuEventQuery", fresh)
+        self.record("never recorded", "cuStreamWaitEvent", self.stream, fresh, 0)
+        self.record("never recorded", "cuEventElapsedTime_v2000", ctypes.c_float(), fresh, fresh)
+        self.record("without timing", "cuEventElapsedTime_v2000", ctypes.c_float(), untimed, untimed)
 
-    def in_each_state(self, state: str, store: raw.CUfunction) -> None:
-        self.ask(state, "cuMemAlloc", raw.CUdeviceptr(), 8)
-        self.ask(state, "cuMemcpyHtoD", self.memory, self.host, 8)
-        self.ask(state, "cuCtxSynchronize")
-        self.ask(state, "cuCtxGetId", None, c_ulonglong())
-        self.ask(state, "cuCtxGetDevice", c_int())
-        self.ask(state, "cuCtxGetCurrent", raw.CUcontext())
-        self.ask(state, "cuModuleLoadData", raw.CUmodule(), MODULE)
-        self.ask(state, "cuStreamCreate", raw.CUstream(), 0)
-        self.ask(f"of the null stream, {state}", "cuStreamSynchronize", None)
+    def record_common_calls(self, state: str, store: raw.CUfunction) -> None:
+        """Record the same everyday calls in a state that the caller has set up, such as "with no context"."""
+        self.record(state, "cuMemAlloc", raw.CUdeviceptr(), 8)
+        self.record(state, "cuMemcpyHtoD", self.memory, self.host, 8)
+        self.record(state, "cuCtxSynchronize")
+        self.record(state, "cuCtxGetId", None, c_ulonglong())
+        self.record(state, "cuCtxGetDevice", c_int())
+        self.record(state, "cuCtxGetCurrent", raw.CUcontext())
+        self.record(state, "cuModuleLoadData", raw.CUmodule(), MODULE)
+        self.record(state, "cuStreamCreate", raw.CUstream(), 0)
+        self.record(f"of the null stream, {state}", "cuStreamSynchronize", None)
         self.launch(f"on the null stream, {state}", store)
         self.launch(f"on its own stream, {state}", store, 1, 1, 0, self.stream)
-        self.ask(f"on a stream, {state}", "cuMemcpyHtoDAsync", self.memory, self.host, 8, self.stream)
-        self.ask(f"of a stream, {state}", "cuStreamSynchronize", self.stream)
+        self.record(f"on a stream, {state}", "cuMemcpyHtoDAsync", self.memory, self.host, 8, self.stream)
+        self.record(f"of a stream, {state}", "cuStreamSynchronize", self.stream)
 
-    def about_contexts(self) -> None:
+    def record_contexts(self) -> None:
         cu, store, spare = self.cu, self.function(b"store"), self.alloc()
         cu.cuCtxSetCurrent(None)
-        self.in_each_state("with no context", store)
-        self.ask("with no context", "cuMemFree", spare)
+        self.record_common_calls("with no context", store)
+        self.record("with no context", "cuMemFree", spare)
 
         cu.cuCtxCreate_v3020(other := raw.CUcontext(), 0, 0)
-        self.in_each_state("with another context", store)
+        self.record_common_calls("with another context", store)
         cu.cuEventCreate(event := raw.CUevent(), 0)
-        self.ask("on another context's stream", "cuEventRecord", event, self.stream)
-        self.ask("of the same device", "cuCtxEnablePeerAccess", self.context, 0)
-        orphan = self.alloc()
+        self.record("on another context's stream", "cuEventRecord", event, self.stream)
+        self.record("of the same device", "cuCtxEnablePeerAccess", self.context, 0)
+        stale_address = self.alloc()
         cu.cuCtxDestroy(other)
-        self.ask("of a destroyed context", "cuCtxGetId", other, c_ulonglong())
+        self.record("of a destroyed context", "cuCtxGetId", other, c_ulonglong())
         cu.cuCtxSetCurrent(self.context)
-        self.ask("to a destroyed context's memory", "cuMemcpyHtoD", orphan, self.host, 8)
+        self.record("to a destroyed context's memory", "cuMemcpyHtoD", stale_address, self.host, 8)
 
         warnings.simplefilter("ignore", DeprecationWarning)
         if (child := os.fork()) == 0:
@@ -262,41 +271,41 @@ class Interview:
         ).name
 
         cu.cuDevicePrimaryCtxReset(0)
-        self.ask("after a reset", "cuCtxGetId", self.context, c_ulonglong())
-        self.ask("after a reset", "cuMemAlloc", raw.CUdeviceptr(), 8)
-        self.ask("after a reset", "cuCtxPushCurrent", self.context)
+        self.record("after a reset", "cuCtxGetId", self.context, c_ulonglong())
+        self.record("after a reset", "cuMemAlloc", raw.CUdeviceptr(), 8)
+        self.record("after a reset", "cuCtxPushCurrent", self.context)
         cu.cuDevicePrimaryCtxRetain(raw.CUcontext(), 0)
-        self.ask("after a reset and a retain", "cuCtxGetId", self.context, c_ulonglong())
-        self.ask("to memory from before a reset", "cuMemcpyHtoD", self.memory, self.host, 8)
+        self.record("after a reset and a retain", "cuCtxGetId", self.context, c_ulonglong())
+        self.record("to memory from before a reset", "cuMemcpyHtoD", self.memory, self.host, 8)
 
-    def after_a_fault(self) -> None:
+    def record_after_a_fault(self) -> None:
         self.cu.cuModuleLoadData(self.module, MODULE)
         self.cu.cuStreamCreate(self.stream, 0)
         self.memory, store = self.alloc(), self.function(b"store")
         self.launch("of a wild write", store, to=8)
-        self.ask("of a wild write", "cuCtxSynchronize")
-        self.in_each_state("after a fault", store)
-        self.ask("after a fault", "cuMemFree", self.memory)
-        self.ask("after a fault", "cuModuleUnload", self.module)
-        self.ask("after a fault", "cuStreamDestroy", self.stream)
-        self.ask("after a fault", "cuDeviceGetAttribute", c_int(), 1, 0)
-        self.ask("after a fault", "cuCtxPushCurrent", self.context)
-        self.ask("after a fault", "cuCtxPopCurrent", raw.CUcontext())
-        self.ask("after a fault", "cuCtxCreate_v3020", raw.CUcontext(), 0, 0)
-        self.ask("after a fault", "cuDevicePrimaryCtxRetain", raw.CUcontext(), 0)
-        self.ask("after a fault", "cuDevicePrimaryCtxRelease", 0)
-        self.ask("after a fault", "cuDevicePrimaryCtxReset", 0)
-        self.ask("after a fault and a reset", "cuDevicePrimaryCtxRetain", raw.CUcontext(), 0)
+        self.record("of a wild write", "cuCtxSynchronize")
+        self.record_common_calls("after a fault", store)
+        self.record("after a fault", "cuMemFree", self.memory)
+        self.record("after a fault", "cuModuleUnload", self.module)
+        self.record("after a fault", "cuStreamDestroy", self.stream)
+        self.record("after a fault", "cuDeviceGetAttribute", c_int(), 1, 0)
+        self.record("after a fault", "cuCtxPushCurrent", self.context)
+        self.record("after a fault", "cuCtxPopCurrent", raw.CUcontext())
+        self.record("after a fault", "cuCtxCreate_v3020", raw.CUcontext(), 0, 0)
+        self.record("after a fault", "cuDevicePrimaryCtxRetain", raw.CUcontext(), 0)
+        self.record("after a fault", "cuDevicePrimaryCtxRelease", 0)
+        self.record("after a fault", "cuDevicePrimaryCtxReset", 0)
+        self.record("after a fault and a reset", "cuDevicePrimaryCtxRetain", raw.CUcontext(), 0)
 
 
 if __name__ == "__main__":
-    interview = Interview()
-    interview.start()
-    interview.about_memory()
-    interview.about_mappings()
-    interview.about_modules()
-    interview.about_launches()
-    interview.about_events()
-    interview.about_contexts()
-    interview.after_a_fault()
-    print(json.dumps(interview.answers, indent=1))
+    recorder = StatusRecorder()
+    recorder.record_start_up()
+    recorder.record_memory()
+    recorder.record_mappings()
+    recorder.record_modules()
+    recorder.record_launches()
+    recorder.record_events()
+    recorder.record_contexts()
+    recorder.record_after_a_fault()
+    print(json.dumps(recorder.answers, indent=1))

@@ -1,4 +1,4 @@
-"""The functions of the C API, under their C names, one group a file."""
+"""The driver functions, under their C names. Importing each module registers its functions in IMPLEMENTED."""
 
 from rawcuda.cpu.calls import (  # noqa: F401
     allocations,

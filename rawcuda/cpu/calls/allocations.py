@@ -1,4 +1,4 @@
-"""Device, pinned and managed memory."""
+"""The functions that allocate, free and describe device, pinned and managed memory."""
 
 from __future__ import annotations
 
@@ -14,12 +14,12 @@ from rawcuda.cpu.status import StatusError, require
 from rawcuda.cpu.system import System
 from rawcuda.spans import Span
 
-ON_THE_HOST = ("pinned", "registered")
+_HOST_KINDS = ("pinned", "registered")
 
 
 def allocate(system: System, context: Context, nbytes: int, label: str, kind: Any) -> Region:
-    """Memory that the host can use too is at its real address, and all the rest at made-up ones."""
-    require(nbytes, "the size is 0")
+    """Allocate a region. Pinned and managed memory has its real host address; the rest has a made-up one."""
+    require(nbytes, "cannot allocate 0 bytes")
     require(
         nbytes <= system.memory_bytes - system.used_bytes[context.device], status=raw.CUDA_ERROR_OUT_OF_MEMORY
     )
@@ -39,14 +39,14 @@ def allocate(system: System, context: Context, nbytes: int, label: str, kind: An
     return system.space.add(region)
 
 
-def known_region(
+def find_region(
     system: System, address: int, nbytes: int = 1, status: int = raw.CUDA_ERROR_INVALID_VALUE
 ) -> Region:
-    """The region that holds a range, if it is one that the host may name."""
+    """Return the region that holds a range. Raises StatusError if there is none that host calls may use."""
     region = system.space.find(address, nbytes)
     if region is None:
         raise StatusError(
-            status, f"the range of {nbytes:,} at {address:#x} {system.space.whereabouts(address, nbytes)}"
+            status, f"the range of {nbytes:,} at {address:#x} {system.space.describe_miss(address, nbytes)}"
         )
     usable = Span(region.start, region.usable_bytes, region.label)
     if not usable.holds(address, nbytes):
@@ -65,7 +65,7 @@ def find_allocation(
     """Return the region that starts at an address. Raises StatusError unless it is of one of the kinds."""
     region = system.space.find(address, 0)
     if region is None or region.start != address or region.kind not in kinds:
-        raise StatusError(status, f"{address:#x} {system.space.position(address)}")
+        raise StatusError(status, f"{address:#x} {system.space.describe_address(address)}")
     return region
 
 
@@ -78,7 +78,7 @@ def cuMemGetInfo(system: System, free: Out, total: Out) -> None:
 @call()
 def cuMemAlloc(system: System, address: Out, nbytes: int) -> None:
     context = system.context()
-    require(address, "the output is NULL")
+    require(address, "the output pointer is NULL")
     put(address, allocate(system, context, nbytes, "an allocation", "device").start)
 
 
@@ -86,7 +86,7 @@ def cuMemAlloc(system: System, address: Out, nbytes: int) -> None:
 def cuMemAllocPitch(
     system: System, address: Out, pitch: Out, width: int, height: int, element_bytes: int
 ) -> None:
-    require(element_bytes in (4, 8, 16), "the element size must be 4, 8 or 16")
+    require(element_bytes in (4, 8, 16), f"the element size must be 4, 8 or 16, got {element_bytes}")
     put(pitch, width + -width % PITCH_MULTIPLE)
     cuMemAlloc(system, address, pitch[0] * height)
 
@@ -100,7 +100,10 @@ def cuMemAllocManaged(system: System, address: Out, nbytes: int, flags: int) -> 
 @call()
 def cuMemPrefetchAsync_v8000(system: System, address: int, nbytes: int, device: int, stream: int) -> None:
     system.stream(stream)
-    require(nbytes and known_region(system, address, nbytes).kind == "managed", "it is not managed memory")
+    require(
+        nbytes and find_region(system, address, nbytes).kind == "managed",
+        f"the range at {address:#x} is not managed memory",
+    )
     if device != raw.CU_DEVICE_CPU:
         system.device(device)
 
@@ -151,24 +154,24 @@ def cuMemHostUnregister(system: System, address: int) -> None:
 
 @call()
 def cuMemHostGetDevicePointer(system: System, device_address: Out, address: int, flags: int) -> None:
-    require(not flags and known_region(system, address).kind in ON_THE_HOST)
+    require(not flags and find_region(system, address).kind in _HOST_KINDS)
     put(device_address, address)
 
 
 @call()
 def cuMemGetAddressRange(system: System, base: Out, nbytes: Out, address: int) -> None:
     system.context()
-    region = known_region(system, address, status=raw.CUDA_ERROR_NOT_FOUND)
+    region = find_region(system, address, status=raw.CUDA_ERROR_NOT_FOUND)
     put_if_asked(base, region.start)
     put_if_asked(nbytes, region.usable_bytes)
 
 
 @call()
 def cuPointerGetAttribute(system: System, data: int, attribute: int, address: int) -> None:
-    region = known_region(system, address)
+    region = find_region(system, address)
     context = region.owner if isinstance(region.owner, Context) else None
     require(data and region.kind != "arguments")
-    memory_type = raw.CU_MEMORYTYPE_HOST if region.kind in ON_THE_HOST else raw.CU_MEMORYTYPE_DEVICE
+    memory_type = raw.CU_MEMORYTYPE_HOST if region.kind in _HOST_KINDS else raw.CU_MEMORYTYPE_DEVICE
     answers: dict[int, Any] = {
         raw.CU_POINTER_ATTRIBUTE_CONTEXT: ctypes.c_void_p(context.handle if context else 0),
         raw.CU_POINTER_ATTRIBUTE_MEMORY_TYPE: ctypes.c_uint(memory_type),
@@ -183,7 +186,7 @@ def cuPointerGetAttribute(system: System, data: int, attribute: int, address: in
     }
     require(
         attribute in answers,
-        f"the CPU driver lacks pointer attribute {attribute}",
+        f"the CPU driver does not support pointer attribute {attribute}",
         raw.CUDA_ERROR_NOT_SUPPORTED,
     )
     require(attribute != raw.CU_POINTER_ATTRIBUTE_HOST_POINTER or address not in DEVICE_ADDRESSES)

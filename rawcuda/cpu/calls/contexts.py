@@ -1,4 +1,4 @@
-"""Contexts, and each thread's stack of them."""
+"""The functions that create and destroy contexts, make them current, and change their settings."""
 
 from __future__ import annotations
 
@@ -9,7 +9,11 @@ from rawcuda.cpu.status import StatusError, require
 from rawcuda.cpu.system import System
 
 PRIORITIES = range(-5, 1)
-_FIXED_BY = {raw.CU_LIMIT_MALLOC_HEAP_SIZE: {"malloc", "free"}, raw.CU_LIMIT_PRINTF_FIFO_SIZE: {"vprintf"}}
+# A limit cannot change once a kernel that makes one of these system calls has been launched.
+_LIMIT_SYSCALLS = {
+    raw.CU_LIMIT_MALLOC_HEAP_SIZE: {"malloc", "free"},
+    raw.CU_LIMIT_PRINTF_FIFO_SIZE: {"vprintf"},
+}
 
 
 @call("after a fault")
@@ -24,7 +28,11 @@ def cuDevicePrimaryCtxRetain(system: System, context: Out, device: int) -> None:
 
 @call("after a fault")
 def cuDevicePrimaryCtxRelease(system: System, device: int) -> None:
-    require(system.retain_counts[system.device(device)], "it is not retained", raw.CUDA_ERROR_INVALID_CONTEXT)
+    require(
+        system.retain_counts[system.device(device)],
+        "the primary context is not retained",
+        raw.CUDA_ERROR_INVALID_CONTEXT,
+    )
     system.retain_counts[device] -= 1
     if not system.retain_counts[device]:
         cuDevicePrimaryCtxReset(system, device)
@@ -61,20 +69,28 @@ def cuCtxCreate_v3020(system: System, context: Out, flags: int, device: int) -> 
 def cuCtxCreate_v11040(
     system: System, context: Out, _affinities: Out, count: int, flags: int, device: int
 ) -> None:
-    require(not count, "the CPU driver has no execution affinity", raw.CUDA_ERROR_NOT_SUPPORTED)
+    require(
+        not count,
+        "the CPU driver supports neither execution affinity nor graphics contexts",
+        raw.CUDA_ERROR_NOT_SUPPORTED,
+    )
     cuCtxCreate_v3020(system, context, flags, device)
 
 
 @call()
 def cuCtxCreate(system: System, context: Out, options: Out, flags: int, device: int) -> None:
-    asks_more = options and (options[0].numExecAffinityParams or options[0].cigParams)
-    cuCtxCreate_v11040(system, context, None, bool(asks_more), flags, device)
+    has_options = options and (options[0].numExecAffinityParams or options[0].cigParams)
+    cuCtxCreate_v11040(system, context, None, bool(has_options), flags, device)
 
 
 @call("after a fault")
 def cuCtxDestroy(system: System, handle: int) -> None:
     require(handle)
-    require(handle not in system.primary_handles, "release a primary context", raw.CUDA_ERROR_INVALID_CONTEXT)
+    require(
+        handle not in system.primary_handles,
+        "a primary context cannot be destroyed; call cuDevicePrimaryCtxRelease",
+        raw.CUDA_ERROR_INVALID_CONTEXT,
+    )
     system.destroy_context(system.context(handle))
     if system.thread.stack[-1:] == [handle]:
         system.thread.stack.pop()
@@ -152,7 +168,10 @@ def cuCtxGetLimit(system: System, value: Out, limit: int) -> None:
 @call()
 def cuCtxSetLimit(system: System, limit: int, value: int) -> None:
     context = system.context()
-    require(not context.syscalls_used & _FIXED_BY.get(limit, set()), "a kernel has used it already")
+    require(
+        not context.syscalls_used & _LIMIT_SYSCALLS.get(limit, set()),
+        "the limit cannot change, because a kernel has used it already",
+    )
     require(value <= system.memory_bytes, status=raw.CUDA_ERROR_OUT_OF_MEMORY)
     context.limits[_checked_limit(system, limit)] = value
 
@@ -168,7 +187,11 @@ def cuCtxGetStreamPriorityRange(system: System, least: Out, greatest: Out) -> No
 def cuCtxEnablePeerAccess(system: System, peer: int, flags: int) -> None:
     require(not flags, "the flags must be 0")
     context, device = system.context(), system.context(peer).device
-    require(device != context.device, "both are on one device", raw.CUDA_ERROR_PEER_ACCESS_UNSUPPORTED)
+    require(
+        device != context.device,
+        "both contexts are on the same device",
+        raw.CUDA_ERROR_PEER_ACCESS_UNSUPPORTED,
+    )
     require(device not in context.reachable_devices, status=raw.CUDA_ERROR_PEER_ACCESS_ALREADY_ENABLED)
     context.reachable_devices.add(device)
 
@@ -193,7 +216,7 @@ def _checked_flags(flags: int) -> int:
 
 
 def _checked_limit(system: System, limit: int) -> int:
-    require(limit in range(raw.CU_LIMIT_MAX), f"there is no limit {limit}")
+    require(limit in range(raw.CU_LIMIT_MAX), f"there is no context limit {limit}")
     if limit not in system.context().limits:
         raise StatusError(raw.CUDA_ERROR_UNSUPPORTED_LIMIT)
     return limit

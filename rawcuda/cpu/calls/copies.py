@@ -1,4 +1,4 @@
-"""Copies and fills. All come down to rectangles of bytes."""
+"""The cuMemcpy and cuMemset functions. Each is reduced to copying or filling a rectangle of bytes."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from rawcuda import raw
-from rawcuda.cpu.calls.allocations import known_region
+from rawcuda.cpu.calls.allocations import find_region
 from rawcuda.cpu.calls.devices import MAX_PITCH
 from rawcuda.cpu.calls.table import IMPLEMENTED, Out, call
 from rawcuda.cpu.memory import DEVICE_ADDRESSES, Lanes, Region, host_bytes
@@ -17,17 +17,22 @@ from rawcuda.cpu.system import System
 _HOST, _DEVICE, _EITHER = raw.CU_MEMORYTYPE_HOST, raw.CU_MEMORYTYPE_DEVICE, raw.CU_MEMORYTYPE_UNIFIED
 
 
-class _End(NamedTuple):
-    side: int
+class _Operand(NamedTuple):
+    """The source or the destination of a copy, as the caller describes it."""
+
+    memory_type: int
     address: int
     pitch: int = 0
 
 
 class _Rectangle(NamedTuple):
+    """The bytes of an operand, as a two-dimensional array."""
+
     rows: Lanes
-    region: Region | None  # None for pageable host memory
+    region: Region | None  # It is None for pageable host memory.
 
     def live_rows(self) -> Lanes:
+        """Return the rows. Raises StatusError if their memory was freed after the work was queued."""
         is_live = self.region is None or self.region.store
         require(
             is_live, "memory was freed before a queued copy or fill used it", raw.CUDA_ERROR_ILLEGAL_ADDRESS
@@ -35,37 +40,45 @@ class _Rectangle(NamedTuple):
         return self.rows
 
 
-def _rectangle(system: System, end: _End, width: int, height: int, *, writes: bool) -> _Rectangle:
+def _rectangle(system: System, operand: _Operand, width: int, height: int, *, writes: bool) -> _Rectangle:
+    """Check that an operand is within one region or in host memory, and return its bytes."""
     require(
-        end.side in (_HOST, _DEVICE, _EITHER),
-        "the CPU driver has no CUDA arrays",
+        operand.memory_type in (_HOST, _DEVICE, _EITHER),
+        "the CPU driver does not support CUDA arrays",
         raw.CUDA_ERROR_NOT_SUPPORTED,
     )
     require(
-        height == 1 or width <= end.pitch <= MAX_PITCH,
-        f"a pitch of {end.pitch} does not suit rows of {width}",
+        height == 1 or width <= operand.pitch <= MAX_PITCH,
+        f"the pitch must be {width} to {MAX_PITCH} bytes, got {operand.pitch}",
     )
-    nbytes = (height - 1) * end.pitch + width
+    nbytes = (height - 1) * operand.pitch + width
     region = None
-    if end.side == _DEVICE or end.address in DEVICE_ADDRESSES or system.space.find(end.address):
-        region = known_region(system, end.address, nbytes)
+    if (
+        operand.memory_type == _DEVICE
+        or operand.address in DEVICE_ADDRESSES
+        or system.space.find(operand.address)
+    ):
+        region = find_region(system, operand.address, nbytes)
         require(
-            end.side != _HOST or end.address not in DEVICE_ADDRESSES, f"{end.address:#x} is no host address"
+            operand.memory_type != _HOST or operand.address not in DEVICE_ADDRESSES,
+            f"{operand.address:#x} is not a host address",
         )
         if region.access is not None:
-            objection = region.objection(region.device or 0, writes=writes)
-            require(not objection, f"{end.address:#x} is in a mapping {objection}")
-    require(end.address, "the host pointer is NULL")
-    data = region.bytes_at(end.address, nbytes) if region else host_bytes(end.address, nbytes)
-    return _Rectangle(np.ndarray((height, width), np.uint8, data, 0, (end.pitch, 1)), region)
+            why_forbidden = region.why_forbidden(region.device or 0, writes=writes)
+            require(not why_forbidden, f"{operand.address:#x} is in a mapping {why_forbidden}")
+    require(operand.address, "the host pointer is NULL")
+    data = region.bytes_at(operand.address, nbytes) if region else host_bytes(operand.address, nbytes)
+    return _Rectangle(np.ndarray((height, width), np.uint8, data, 0, (operand.pitch, 1)), region)
 
 
-def _copy(system: System, to: _End, source: _End, width: int, height: int, handle: int | None) -> None:
-    """With no stream handle, this is the synchronous form."""
+def _copy(
+    system: System, to: _Operand, source: _Operand, width: int, height: int, handle: int | None
+) -> None:
+    """Copy a rectangle on a stream. A `handle` of None means the synchronous form, on the default stream."""
     stream = system.stream(handle or 0)
     if not width or not height:
         return
-    target, origin = (_rectangle(system, end, width, height, writes=end is to) for end in (to, source))
+    target, origin = (_rectangle(system, each, width, height, writes=each is to) for each in (to, source))
     is_on_device = to.address in DEVICE_ADDRESSES and source.address in DEVICE_ADDRESSES
     # Pageable memory may be gone once the call returns.
     waits = (handle is None and not is_on_device) or (target.region is None and not stream.capture)
@@ -79,12 +92,13 @@ def _copy(system: System, to: _End, source: _End, width: int, height: int, handl
         stream.enqueue_action(lambda: np.copyto(target.live_rows(), origin.live_rows()))
 
 
-def _fill(system: System, size: int, to: _End, value: int, count: int, height: int, handle: int) -> None:
+def _fill(system: System, size: int, to: _Operand, value: int, count: int, height: int, handle: int) -> None:
     stream = system.stream(handle)
     if not count or not height:
         return
     require(
-        to.address % size == 0 and (height == 1 or to.pitch % size == 0), f"it is not aligned to {size} bytes"
+        to.address % size == 0 and (height == 1 or to.pitch % size == 0),
+        f"the address or the pitch is not aligned to {size} bytes",
     )
     target = _rectangle(system, to, count * size, height, writes=True)
     stream.enqueue_action(lambda: target.live_rows().view(f"u{size}").fill(value))
@@ -92,21 +106,21 @@ def _fill(system: System, size: int, to: _End, value: int, count: int, height: i
 
 @call()
 def cuMemcpy2DAsync(system: System, description: Out, stream: int | None) -> None:
-    """It takes the description of a box, too."""
+    """Copy what a CUDA_MEMCPY2D describes, or a CUDA_MEMCPY3D, one plane at a time."""
     require(description)
     box = description[0]
 
-    def end(prefix: str, plane: int) -> _End:
-        side, x, y, z, pitch, height = (
+    def operand(prefix: str, plane: int) -> _Operand:
+        memory_type, x, y, z, pitch, height = (
             getattr(box, prefix + name, 0) for name in ("MemoryType", "XInBytes", "Y", "Z", "Pitch", "Height")
         )
-        require(side, f"{prefix}MemoryType is not set")
+        require(memory_type, f"{prefix}MemoryType is not set")
         require(not plane or height >= box.Height, f"{prefix}Height is less than Height")
-        start = getattr(box, prefix + ("Host" if side == _HOST else "Device")) or 0
-        return _End(side, start + ((z + plane) * height + y) * pitch + x, pitch)
+        start = getattr(box, prefix + ("Host" if memory_type == _HOST else "Device")) or 0
+        return _Operand(memory_type, start + ((z + plane) * height + y) * pitch + x, pitch)
 
     for plane in range(getattr(box, "Depth", 1)):
-        _copy(system, end("dst", plane), end("src", plane), box.WidthInBytes, box.Height, stream)
+        _copy(system, operand("dst", plane), operand("src", plane), box.WidthInBytes, box.Height, stream)
 
 
 @call()
@@ -118,37 +132,37 @@ IMPLEMENTED["cuMemcpy2DUnaligned"] = IMPLEMENTED["cuMemcpy3D"] = IMPLEMENTED["cu
 IMPLEMENTED["cuMemcpy3DAsync"] = IMPLEMENTED["cuMemcpy2DAsync"]
 
 
-def _with_async_twin(name: str, function: Any) -> None:
-    """The twin's only difference is a last argument, the stream."""
+def _register_sync_and_async(name: str, function: Any) -> None:
+    """Register a function under `name` and its Async form, which has a stream as its last argument."""
     function.__name__ = name
     call()(function)
     IMPLEMENTED[f"{name}Async"] = IMPLEMENTED[name]
 
 
-def _declare_copy(direction: str, to_side: int, from_side: int) -> None:
+def _register_copy(direction: str, to_type: int, from_type: int) -> None:
     def copy(system: System, to: int, source: int, nbytes: int, stream: int | None = None) -> None:
-        _copy(system, _End(to_side, to), _End(from_side, source), nbytes, 1, stream)
+        _copy(system, _Operand(to_type, to), _Operand(from_type, source), nbytes, 1, stream)
 
-    _with_async_twin(f"cuMemcpy{direction}", copy)
+    _register_sync_and_async(f"cuMemcpy{direction}", copy)
 
 
-def _declare_fills(size: int) -> None:
+def _register_fills(size: int) -> None:
     def fill(system: System, to: int, value: int, count: int, stream: int = 0) -> None:
-        _fill(system, size, _End(_DEVICE, to), value, count, 1, stream)
+        _fill(system, size, _Operand(_DEVICE, to), value, count, 1, stream)
 
     def fill_rows(
         system: System, to: int, pitch: int, value: int, count: int, height: int, stream: int = 0
     ) -> None:
-        _fill(system, size, _End(_DEVICE, to, pitch), value, count, height, stream)
+        _fill(system, size, _Operand(_DEVICE, to, pitch), value, count, height, stream)
 
-    _with_async_twin(f"cuMemsetD{8 * size}", fill)
-    _with_async_twin(f"cuMemsetD2D{8 * size}", fill_rows)
+    _register_sync_and_async(f"cuMemsetD{8 * size}", fill)
+    _register_sync_and_async(f"cuMemsetD2D{8 * size}", fill_rows)
 
 
-_declare_copy("", _EITHER, _EITHER)
-_declare_copy("HtoD", _DEVICE, _HOST)
-_declare_copy("DtoH", _HOST, _DEVICE)
-_declare_copy("DtoD", _DEVICE, _DEVICE)
-_declare_fills(1)
-_declare_fills(2)
-_declare_fills(4)
+_register_copy("", _EITHER, _EITHER)
+_register_copy("HtoD", _DEVICE, _HOST)
+_register_copy("DtoH", _HOST, _DEVICE)
+_register_copy("DtoD", _DEVICE, _DEVICE)
+_register_fills(1)
+_register_fills(2)
+_register_fills(4)

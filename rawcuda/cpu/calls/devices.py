@@ -1,4 +1,4 @@
-"""Start-up, devices and the log."""
+"""The functions that initialise the driver, describe its devices, and read its log."""
 
 from __future__ import annotations
 
@@ -15,7 +15,8 @@ from rawcuda.raw.failures import status_name
 
 MAX_BLOCK, MAX_GRID, MAX_THREADS = (1024, 1024, 64), (2**31 - 1, 65535, 65535), 1024
 SHARED_BYTES, SHARED_BYTES_ON_REQUEST = 48 << 10, 227 << 10
-RESIDENT_BLOCKS, RESIDENT_THREADS, RESIDENT_SHARED_BYTES = 32, 2048, 228 << 10  # on its one multiprocessor
+# The one multiprocessor of a device can hold this much at a time.
+RESIDENT_BLOCKS, RESIDENT_THREADS, RESIDENT_SHARED_BYTES = 32, 2048, 228 << 10
 MAX_PITCH, PITCH_MULTIPLE = 2**31 - 1, 512
 
 # The limits are an H100's. Every other attribute is 0, which for a feature means that it is absent.
@@ -65,7 +66,7 @@ def cuDriverGetVersion(_system: System, version: Out) -> None:
 @call("always")
 def cuGetErrorName(_system: System, status: int, name: Out) -> None:
     require(status in list(raw.CUresult))
-    put(name, _lasting_name(status))
+    put(name, _name_bytes(status))
 
 
 @call("always")
@@ -110,7 +111,7 @@ def cuDeviceTotalMem(system: System, nbytes: Out, device: int) -> None:
 @call("after a fault")
 def cuDeviceGetAttribute(system: System, value: Out, attribute: int, device: int) -> None:
     system.device(device)
-    require(0 < attribute < raw.CU_DEVICE_ATTRIBUTE_MAX, f"there is no attribute {attribute}")
+    require(0 < attribute < raw.CU_DEVICE_ATTRIBUTE_MAX, f"there is no device attribute {attribute}")
     put(value, _ATTRIBUTES.get(attribute, 0))
 
 
@@ -119,13 +120,13 @@ def cuDeviceCanAccessPeer(system: System, answer: Out, device: int, peer: int) -
     put(answer, system.device(device) != system.device(peer))
 
 
-def write_text(address: int, room: int, text: bytes) -> int:
-    """As much as fits, and a terminator. Gives the length written."""
-    text = text[: room - 1]
+def write_text(address: int, capacity: int, text: bytes) -> int:
+    """Write as much text as fits in `capacity` bytes with a terminating zero, and return its length."""
+    text = text[: capacity - 1]
     ctypes.memmove(address, text + b"\0", len(text) + 1)
     return len(text)
 
 
-@cache  # the caller keeps only a pointer to it
-def _lasting_name(status: int) -> bytes:
+@cache  # The C caller gets only a pointer, so the cache must keep the bytes alive.
+def _name_bytes(status: int) -> bytes:
     return status_name(status).encode()

@@ -7,7 +7,7 @@ import itertools
 from dataclasses import dataclass
 
 from rawcuda import raw
-from rawcuda.cpu.calls.launches import Pending, checked_launch
+from rawcuda.cpu.calls.launches import KernelWork, checked_launch
 from rawcuda.cpu.calls.modules import Function
 from rawcuda.cpu.calls.table import Out, call, put, put_if_asked
 from rawcuda.cpu.context import Context
@@ -118,8 +118,8 @@ def cuGraphLaunch(system: System, handle: int, stream: int) -> None:
 def cuGraphExecKernelNodeSetParams(system: System, handle: int, node: int, parameters: Out) -> None:
     nodes = system.find(handle, Executable).nodes
     old = nodes[node - 1] if 0 < node <= len(nodes) else None
-    require(parameters and isinstance(old, Pending), "the node is no kernel's")
-    assert isinstance(old, Pending)
+    require(parameters and isinstance(old, KernelWork), "the node is not a kernel node")
+    assert isinstance(old, KernelWork)
     function, *dimensions, table, extra = (
         getattr(parameters[0], field[0]) for field in parameters[0]._fields_[:10]
     )

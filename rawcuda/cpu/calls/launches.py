@@ -1,4 +1,4 @@
-"""Launches."""
+"""The functions that launch kernels and calculate their occupancy."""
 
 from __future__ import annotations
 
@@ -26,14 +26,14 @@ from rawcuda.cpu.system import System
 
 
 @dataclass
-class Pending:
-    """A launch as `Work`."""
+class KernelWork:
+    """A checked launch, in the form of `Work` that a stream or a graph can run."""
 
-    make: Callable[[], Launch]
+    make_launch: Callable[[], Launch]
     is_cooperative: bool
 
     def __call__(self) -> Iterator[None]:
-        return self.make().run()
+        return self.make_launch().run()
 
 
 @call()
@@ -44,7 +44,7 @@ def cuLaunchKernelEx(system: System, config: Out, handle: int, table: Out, extra
     )
     is_cooperative = False
     for attribute in attributes[:attribute_count]:
-        reason = "the CPU driver takes only the launch attribute that makes it cooperative"
+        reason = "the CPU driver supports no launch attribute but CU_LAUNCH_ATTRIBUTE_COOPERATIVE"
         require(attribute.id == raw.CU_LAUNCH_ATTRIBUTE_COOPERATIVE, reason, raw.CUDA_ERROR_NOT_SUPPORTED)
         is_cooperative = bool(attribute.value.cooperative)
     _launch(system, handle, dimensions, stream.value or 0, table, extra, is_cooperative)
@@ -70,11 +70,11 @@ def cuOccupancyMaxActiveBlocksPerMultiprocessor(
 
 @call()
 def cuOccupancyMaxPotentialBlockSize(
-    system: System, grid: Out, block: Out, handle: int, shared_for: int, shared_bytes: int, limit: int
+    system: System, grid: Out, block: Out, handle: int, shared_callback: int, shared_bytes: int, limit: int
 ) -> None:
     require(
-        not shared_for,
-        "the CPU driver takes only a fixed size of shared memory",
+        not shared_callback,
+        "the CPU driver does not support a callback for the size of shared memory",
         raw.CUDA_ERROR_NOT_SUPPORTED,
     )
     function = system.find(handle, Function)
@@ -83,6 +83,7 @@ def cuOccupancyMaxPotentialBlockSize(
 
 
 def _occupancy(function: Function, threads: int, shared_bytes: int) -> int:
+    """Return how many blocks of this size fit on the multiprocessor at once."""
     if threads > function.max_threads or shared_bytes > function.dynamic_shared_limit:
         return 0
     shared_bytes += function.kernel.static_shared_bytes + RESERVED_SHARED.nbytes
@@ -117,16 +118,30 @@ def _launch(
 
 def checked_launch(
     function: Function, dimensions: Sequence[int], table: Out, extra: Out, is_cooperative: bool
-) -> Pending:
+) -> KernelWork:
+    """Check a launch, and copy its arguments. `dimensions` has the grid, the block and the shared bytes."""
     grid, block, shared_bytes = tuple(dimensions[:3]), tuple(dimensions[3:6]), dimensions[6]
     kernel, context = function.kernel, function.context
     for name, lengths, limits in [("grid", grid, MAX_GRID), ("block", block, MAX_BLOCK)]:
         fits = all(1 <= length <= limit for length, limit in zip(lengths, limits, strict=True))
         require(fits, f"the {name} {lengths} is outside (1, 1, 1) to {limits}")
-    require(math.prod(block) <= function.max_threads, f"a block may have {function.max_threads} threads")
-    require(function.required_block in (None, block), f"the block must be {function.required_block}")
-    require(shared_bytes <= function.dynamic_shared_limit, "it asks for too much shared memory")
-    require(kernel.routine.frame_bytes <= MAX_LOCAL_BYTES, "it asks for too much local memory")
+    require(
+        math.prod(block) <= function.max_threads,
+        f"a block of this kernel may have at most {function.max_threads} threads, got {math.prod(block)}",
+    )
+    require(
+        function.required_block in (None, block),
+        f"the kernel requires a block of {function.required_block}, got {block}",
+    )
+    require(
+        shared_bytes <= function.dynamic_shared_limit,
+        f"the launch asks for too much shared memory: {shared_bytes:,} bytes, "
+        f"and the kernel's limit is {function.dynamic_shared_limit:,}",
+    )
+    require(
+        kernel.routine.frame_bytes <= MAX_LOCAL_BYTES,
+        f"the kernel asks for too much local memory: the limit is {MAX_LOCAL_BYTES:,} bytes for each thread",
+    )
     if kernel.unsupported:
         name = ".".join([kernel.unsupported.opcode, *kernel.unsupported.modifiers])
         reason = (
@@ -135,23 +150,27 @@ def checked_launch(
         raise StatusError(raw.CUDA_ERROR_NOT_SUPPORTED, reason)
 
     fits = not is_cooperative or math.prod(grid) <= _occupancy(function, math.prod(block), shared_bytes)
-    require(fits, "its blocks cannot all run at once", raw.CUDA_ERROR_COOPERATIVE_LAUNCH_TOO_LARGE)
+    require(
+        fits,
+        "the blocks of this cooperative launch cannot all run at once",
+        raw.CUDA_ERROR_COOPERATIVE_LAUNCH_TOO_LARGE,
+    )
 
-    arguments = _arguments(function, table, extra)
+    arguments = _pack_arguments(function, table, extra)
     context.syscalls_used |= kernel.syscalls
-    return Pending(
+    return KernelWork(
         lambda: Launch(kernel, context, grid, block, shared_bytes, arguments, is_cooperative), is_cooperative
     )
 
 
-def _arguments(function: Function, table: Out, extra: Out) -> bytes:
-    """A copy of them, laid out as the kernel declares."""
+def _pack_arguments(function: Function, table: Out, extra: Out) -> bytes:
+    """Copy the arguments from `kernelParams` or `extra` into one block, laid out as the kernel declares."""
     parameters = function.declaration.parameters
     block = bytearray(parameters[-1].offset + parameters[-1].nbytes if parameters else 0)
-    require(not (table and extra), "kernelParams and extra are both given")
+    require(not (table and extra), "only one of kernelParams and extra may be given")
     if extra:
-        keys = itertools.takewhile(lambda place: extra[place], range(0, 6, 2))
-        given = {extra[place]: extra[place + 1] for place in keys}
+        keys = itertools.takewhile(lambda index: extra[index], range(0, 6, 2))
+        given = {extra[index]: extra[index + 1] for index in keys}
         start, size = (
             given.get(raw.CU_LAUNCH_PARAM_BUFFER_POINTER),
             given.get(raw.CU_LAUNCH_PARAM_BUFFER_SIZE),
@@ -159,9 +178,9 @@ def _arguments(function: Function, table: Out, extra: Out) -> bytes:
         fits = start and size and ctypes.c_size_t.from_address(size).value == len(block)
         require(fits, f"extra must give a buffer of {len(block)} bytes")
         return ctypes.string_at(start or 0, len(block))
-    for place, parameter in enumerate(parameters):
-        require(table and table[place], f"argument {place + 1} is missing")
+    for index, parameter in enumerate(parameters):
+        require(table and table[index], f"argument {index + 1} is missing")
         block[parameter.offset : parameter.offset + parameter.nbytes] = ctypes.string_at(
-            table[place], parameter.nbytes
+            table[index], parameter.nbytes
         )
     return bytes(block)

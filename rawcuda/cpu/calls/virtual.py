@@ -1,4 +1,4 @@
-"""Virtual memory. It belongs to no context, and needs none."""
+"""The virtual memory functions. Their memory belongs to no context, so none needs to be current."""
 
 from __future__ import annotations
 
@@ -11,13 +11,13 @@ from contextlib import contextmanager
 from rawcuda import raw
 from rawcuda.cpu.calls.table import Out, call, put
 from rawcuda.cpu.memory import HINTED_ADDRESSES, Region
-from rawcuda.cpu.physical import GRANULARITY, Physical
+from rawcuda.cpu.physical import GRANULARITY, PhysicalMemory
 from rawcuda.cpu.status import StatusError, require
 from rawcuda.cpu.system import System
 
 _DESCRIPTOR = raw.CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR
-# NVIDIA's driver puts a small reservation where it likes.
-_LEAST_HINTED = 64 << 20
+# NVIDIA's driver ignores the address that a smaller reservation asks for.
+_MIN_HINTED_BYTES = 64 << 20
 
 
 @call()
@@ -32,11 +32,12 @@ def cuMemAddressReserve(
 ) -> None:
     require(address and nbytes and not flags and not alignment & (alignment - 1))
     require(
-        nbytes % GRANULARITY == hint % GRANULARITY == 0, f"sizes and addresses are multiples of {GRANULARITY}"
+        nbytes % GRANULARITY == hint % GRANULARITY == 0,
+        f"the size and the address must be multiples of {GRANULARITY}",
     )
     alignment = max(alignment, GRANULARITY)
     is_free = hint in HINTED_ADDRESSES and hint + nbytes in HINTED_ADDRESSES and hint % alignment == 0
-    if nbytes < _LEAST_HINTED or not is_free or system.reservations.overlapping(hint, nbytes):
+    if nbytes < _MIN_HINTED_BYTES or not is_free or system.reservations.overlapping(hint, nbytes):
         hint = system.space.reserve(nbytes, alignment=alignment)
     put(address, system.reservations.add(Region(hint, nbytes, "a reservation", "device")).start)
 
@@ -46,9 +47,12 @@ def cuMemAddressFree(system: System, address: int, nbytes: int) -> None:
     reservation = system.reservations.find(address)
     require(
         reservation and (reservation.start, reservation.nbytes) == (address, nbytes),
-        "it is no whole reservation",
+        "the address and size must be those of one whole reservation",
     )
-    require(not system.space.overlapping(address, nbytes), "memory is still mapped there")
+    require(
+        not system.space.overlapping(address, nbytes),
+        "memory is still mapped in the reservation; call cuMemUnmap first",
+    )
     assert reservation
     system.reservations.remove(reservation)
 
@@ -58,49 +62,55 @@ def cuMemCreate(system: System, handle: Out, nbytes: int, properties: Out, flags
     device = _device_of(system, properties)
     require(
         handle and nbytes and nbytes % GRANULARITY == 0 and not flags,
-        f"the size is a multiple of {GRANULARITY}",
+        f"the size must be a positive multiple of {GRANULARITY}",
     )
     kinds = properties[0].requestedHandleTypes
     require(
-        kinds in (0, _DESCRIPTOR), "the CPU driver shares only by descriptor", raw.CUDA_ERROR_NOT_SUPPORTED
+        kinds in (0, _DESCRIPTOR),
+        "the CPU driver shares memory only by POSIX file descriptor",
+        raw.CUDA_ERROR_NOT_SUPPORTED,
     )
     require(nbytes <= system.memory_bytes - system.used_bytes[device], status=raw.CUDA_ERROR_OUT_OF_MEMORY)
-    with _system_calls():
-        put(handle, _register(system, Physical.create(nbytes, device, is_shareable=bool(kinds))))
+    with _os_errors_as_status():
+        put(handle, _register(system, PhysicalMemory.create(nbytes, device, is_shareable=bool(kinds))))
 
 
 @call()
 def cuMemRelease(system: System, handle: int) -> None:
-    physical = _physical(system, handle)
+    physical = _find_physical(system, handle)
     del system.objects[handle]
     physical.close_descriptor()
-    _use_less(system, physical)
+    _drop_reference(system, physical)
 
 
 @call()
 def cuMemExportToShareableHandle(system: System, descriptor: int, handle: int, kind: int, flags: int) -> None:
-    physical = _physical(system, handle)
+    physical = _find_physical(system, handle)
     require(descriptor and not flags and kind == _DESCRIPTOR and physical.is_shareable)
-    with _system_calls():
+    with _os_errors_as_status():
         ctypes.c_int.from_address(descriptor).value = os.dup(physical.descriptor)
 
 
 @call()
 def cuMemImportFromShareableHandle(system: System, handle: Out, descriptor: int, kind: int) -> None:
     require(handle and kind == _DESCRIPTOR)
-    with _system_calls():
-        physical = Physical.open(descriptor)
+    with _os_errors_as_status():
+        physical = PhysicalMemory.open(descriptor)
     system.device(physical.device)
     put(handle, _register(system, physical))
 
 
 @call()
 def cuMemMap(system: System, address: int, nbytes: int, offset: int, handle: int, flags: int) -> None:
-    physical = _physical(system, handle)
+    physical = _find_physical(system, handle)
     require(not flags and address % GRANULARITY == 0 and system.reservations.find(address, nbytes))
-    require((offset, nbytes) == (0, physical.nbytes), "memory is mapped whole", raw.CUDA_ERROR_NOT_SUPPORTED)
-    require(not system.space.overlapping(address, nbytes), "memory is mapped there already")
-    physical.uses += 1
+    require(
+        (offset, nbytes) == (0, physical.nbytes),
+        "the CPU driver can map only a whole allocation",
+        raw.CUDA_ERROR_NOT_SUPPORTED,
+    )
+    require(not system.space.overlapping(address, nbytes), "a part of the range is already mapped")
+    physical.reference_count += 1
     system.space.add(
         Region(address, nbytes, "a mapping", "mapped", physical.store, 0, physical.device, physical, {})
     )
@@ -108,16 +118,16 @@ def cuMemMap(system: System, address: int, nbytes: int, offset: int, handle: int
 
 @call()
 def cuMemUnmap(system: System, address: int, nbytes: int) -> None:
-    for region in _mappings(system, address, nbytes):
-        assert isinstance(region.owner, Physical)
-        _use_less(system, region.owner)
+    for region in _find_mappings(system, address, nbytes):
+        assert isinstance(region.owner, PhysicalMemory)
+        _drop_reference(system, region.owner)
         system.space.remove(region)
 
 
 @call()
 def cuMemSetAccess(system: System, address: int, nbytes: int, grants: Out, count: int) -> None:
     require(grants and count)
-    for region in _mappings(system, address, nbytes):
+    for region in _find_mappings(system, address, nbytes):
         assert region.access is not None
         region.access.update({system.device(grant.location.id): grant.flags for grant in grants[:count]})
 
@@ -131,6 +141,7 @@ def cuMemGetAccess(system: System, flags: Out, location: Out, address: int) -> N
 
 
 def _device_of(system: System, properties: Out) -> int:
+    """Check the properties of an allocation, and return the device that they name."""
     require(sys.platform == "linux", "the CPU driver maps memory only on Linux", raw.CUDA_ERROR_NOT_SUPPORTED)
     require(properties and properties[0].type == raw.CU_MEM_ALLOCATION_TYPE_PINNED)
     is_on_device = properties[0].location.type == raw.CU_MEM_LOCATION_TYPE_DEVICE
@@ -138,37 +149,42 @@ def _device_of(system: System, properties: Out) -> int:
     return system.device(properties[0].location.id)
 
 
-def _register(system: System, physical: Physical) -> int:
+def _register(system: System, physical: PhysicalMemory) -> int:
     system.used_bytes[physical.device] += physical.nbytes
     return system.register(physical)
 
 
-def _physical(system: System, handle: int) -> Physical:
-    require(isinstance(system.objects.get(handle), Physical), f"{handle:#x} is no handle of memory")
-    return system.find(handle, Physical)
+def _find_physical(system: System, handle: int) -> PhysicalMemory:
+    require(
+        isinstance(system.objects.get(handle), PhysicalMemory),
+        f"{handle:#x} is not a live handle from cuMemCreate",
+    )
+    return system.find(handle, PhysicalMemory)
 
 
-def _use_less(system: System, physical: Physical) -> None:
-    physical.uses -= 1
-    if not physical.uses:
+def _drop_reference(system: System, physical: PhysicalMemory) -> None:
+    physical.reference_count -= 1
+    if not physical.reference_count:
         system.used_bytes[physical.device] -= physical.nbytes
 
 
-def _mappings(system: System, address: int, nbytes: int) -> list[Region]:
-    """Those that make up a range exactly."""
+def _find_mappings(system: System, address: int, nbytes: int) -> list[Region]:
+    """Return the mappings that make up a range. Raises StatusError if it has a gap, or a partial mapping."""
     regions: list[Region] = []
     end = address + nbytes
     while address != end or not regions:
         region = system.space.find(address)
         if region is None or region.kind != "mapped" or region.start != address or region.end > end:
-            raise StatusError(raw.CUDA_ERROR_INVALID_VALUE, "the range is not made of whole mappings")
+            raise StatusError(
+                raw.CUDA_ERROR_INVALID_VALUE, "the range must consist of whole mappings, with no gaps"
+            )
         regions.append(region)
         address = region.end
     return regions
 
 
 @contextmanager
-def _system_calls() -> Iterator[None]:
+def _os_errors_as_status() -> Iterator[None]:
     try:
         yield
     except OSError as error:

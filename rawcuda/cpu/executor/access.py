@@ -162,7 +162,7 @@ def _locate_in_regions(
 ) -> Iterator[Target]:
     """Check global or shared addresses one by one, and yield a target for each store that they fall in."""
     batch, table, size = threads.batch, _regions_of(threads, access.space), access.element_bytes
-    table_indices, region_of = np.unique(table.places(addresses), return_inverse=True)
+    table_indices, region_of = np.unique(table.indices_of(addresses), return_inverse=True)
     regions = [table.spans[index] for index in table_indices.tolist()]
     starts = np.array([region.start for region in regions], np.uint64)[region_of]
     sizes = np.array([region.nbytes for region in regions], np.uint64)[region_of]
@@ -222,17 +222,17 @@ def _why_forbidden(threads: ActiveThreads, access: Access, region: Region) -> st
     context = threads.batch.launch.context
     if region.access is None and region.device not in context.reachable_devices:
         return f"which is on device {region.device}, and peer access is not enabled"
-    return region.objection(context.device, writes=access.verb != "read")
+    return region.why_forbidden(context.device, writes=access.verb != "read")
 
 
 def _raise_fault(threads: ActiveThreads, access: Access, address: int, lane: int) -> NoReturn:
     table = _regions_of(threads, access.space)
     region = table.find(address, access.nbytes)
     if region is None:
-        raise FaultError(lane, f"{_describe(access, address)} {table.whereabouts(address, access.nbytes)}")
+        raise FaultError(lane, f"{_describe(access, address)} {table.describe_miss(address, access.nbytes)}")
     if reason := _why_forbidden(threads, access, region):
-        raise FaultError(lane, f"{_describe(access, address)} {table.position(address)}, {reason}")
-    raise _misaligned_error(lane, access, address, table.position(address))
+        raise FaultError(lane, f"{_describe(access, address)} {table.describe_address(address)}, {reason}")
+    raise _misaligned_error(lane, access, address, table.describe_address(address))
 
 
 def _misaligned_error(lane: int, access: Access, address: int, position: str) -> FaultError:

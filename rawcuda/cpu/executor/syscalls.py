@@ -43,7 +43,7 @@ def _free(threads: ActiveThreads, addresses: Lanes) -> list[int]:
     context = threads.batch.launch.context
     for lane, address in zip(threads.lanes, addresses.tolist(), strict=True):
         if address and not context.heap.free(address):
-            position = context.space.position(address)
+            position = context.space.describe_address(address)
             raise FaultError(
                 lane, f"it frees {address:#x}, which is no block from malloc; that address {position}"
             )

@@ -115,7 +115,7 @@ def _is_in_space(decoder: Decoder) -> Step:
         if space in inside:
             return inside[space]
         table = threads.batch.launch.context.space
-        indices, region_of = np.unique(table.places(addresses), return_inverse=True)
+        indices, region_of = np.unique(table.indices_of(addresses), return_inverse=True)
         spaces = np.array([_SPACE_OF_REGION.get(table.spans[index].kind, "global") for index in indices])
         return (spaces == space)[region_of] & ~(inside["shared"] | inside["local"])
 
