@@ -11,10 +11,10 @@ from rawcuda.context import Context, shared_context
 from rawcuda.core.buffer import Buffer
 from rawcuda.core.device import Device, devices
 from rawcuda.core.event import Event
+from rawcuda.core.global_variable import Global
 from rawcuda.core.kernel import Kernel
 from rawcuda.core.module import Module
 from rawcuda.core.stream import Stream
-from rawcuda.core.symbol import Global
 from rawcuda.errors import (
     AddressError,
     ArgumentError,
@@ -28,6 +28,7 @@ from rawcuda.errors import (
     ImageError,
     KeeperError,
     KernelError,
+    LayoutWarning,
     NameTakenError,
     OutOfMemoryError,
     SymbolError,
@@ -90,6 +91,7 @@ __all__ = [
     "KeeperError",
     "Kernel",
     "KernelError",
+    "LayoutWarning",
     "Module",
     "NameTakenError",
     "OutOfMemoryError",

@@ -4,27 +4,17 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from rawcuda import raw
-from rawcuda.core.buffer import Buffer
-from rawcuda.core.context import BaseContext, as_device
-from rawcuda.core.device import Device
-from rawcuda.core.jit import JitOptions
-from rawcuda.core.layout import Layout, Order, ShapeLike
-from rawcuda.core.module import Module
-from rawcuda.core.queues import StreamLike
-from rawcuda.core.values import Array, blame
-from rawcuda.errors import ArgumentError
+from rawcuda.core.context import BaseContext
+from rawcuda.core.device import Device, as_device
+from rawcuda.core.types.dtypes import Array
+from rawcuda.core.types.layout import ShapeLike
 
 if TYPE_CHECKING:
-    import os
-    from contextlib import AbstractContextManager
-
     from numpy.typing import DTypeLike
 
-    from rawcuda.core.graph import Graph
-    from rawcuda.core.pool import Pool
     from rawcuda.trees import Flat, Tree
     from rawcuda.trees.heap import HeapCopier
 
@@ -35,72 +25,6 @@ class Context(BaseContext):
     It is never left current: every call activates it as needed, from any thread. Closing it closes all
     that was made through it, detached memory aside.
     """
-
-    def as_buffer(self, array: object, *, stream: StreamLike = None) -> Buffer:
-        """Another library's device array, or a pinned one, with no copy. The buffer keeps it alive.
-
-        `stream` is made to wait for what that library has queued on it.
-        """
-        from rawcuda.core.foreign import as_buffer
-
-        with blame("as_buffer"):
-            if isinstance(array, Buffer):
-                array._check_context(self._resource.state)
-                return array
-            return as_buffer(self._resource, array, stream)
-
-    def pinned(self, shape: ShapeLike, dtype: DTypeLike, *, order: Order = "C") -> Array:
-        """A NumPy array in pinned host memory, of undefined content. It outlives this context if need be."""
-        from rawcuda.core.host import pinned
-
-        return pinned(self._resource, Layout.packed(shape, dtype, order))
-
-    def register(self, array: Array) -> Buffer:
-        """Pin an existing array until the buffer is closed. Through that, kernels use the array itself."""
-        from rawcuda.core.host import register
-
-        return register(self._resource, array)
-
-    def alloc_managed(self, shape: ShapeLike, dtype: DTypeLike, *, order: Order = "C") -> Buffer:
-        """A buffer whose pages move to whichever side uses them; see its `as_array` and `prefetch`."""
-        from rawcuda.core.host import managed
-
-        return managed(self._resource, Layout.packed(shape, dtype, order))
-
-    def create_pool(self, *, stream: StreamLike = None, keep_bytes: int = 1 << 30) -> Pool:
-        """A pool that works in a stream's order, and keeps about `keep_bytes` of unused memory at hand."""
-        from rawcuda.core.pool import Pool
-
-        return Pool(self._resource, stream, keep_bytes)
-
-    def open_ipc(self, handle: bytes) -> Buffer:
-        """The buffer that another process's `buffer.ipc_handle()` stands for."""
-        from rawcuda.core.ipc import open_handle
-
-        return open_handle(self._resource, handle)
-
-    def capture(self) -> AbstractContextManager[Graph]:
-        """Record, and do not run, what this thread queues on the context's own stream in a `with` block."""
-        from rawcuda.core.graph import capture
-
-        return capture(self._resource)
-
-    def link(self, *sources: str | os.PathLike[str] | bytes, **options: Any) -> Module:
-        """One module from relocatable PTX, cubins, fatbins, object files and libraries.
-
-        The options are `load`'s.
-        """
-        from rawcuda.core.linker import link
-
-        if unknown := options.keys() - JitOptions._fields:
-            raise ArgumentError(
-                f"link has no option {unknown.pop()!r}; it has {', '.join(JitOptions._fields)}"
-            )
-        with self._resource.use():
-            image, cubin, log = link(self.device, sources, JitOptions(**options))
-            module = Module(self._resource, image, JitOptions(), cubin)
-        module._resource.log = log
-        return module
 
     def upload_tree(self, value: object) -> Tree:
         """A structure of lists, arrays and `rawcuda.trees.Struct` objects, as pointers in one block."""
@@ -130,8 +54,10 @@ class Context(BaseContext):
 
 
 class _SharedContext(Context):
-    def _invalidate(self) -> None:
-        """Other code counts on it, so closing does nothing."""
+    """The context that `shared_context` gives. Other code counts on it, so closing it does nothing."""
+
+    def _close(self) -> bool:
+        return True
 
 
 _shared: dict[Device, Context] = {}

@@ -9,7 +9,7 @@ class Error(Exception):
     """The base of every rawcuda error."""
 
     def __str__(self) -> str:
-        # KeyError would put the message in quotes.
+        # KeyError's own method would put the message in quotes.
         return Exception.__str__(self)
 
 
@@ -30,7 +30,7 @@ class AddressError(Error, KeyError):
 
 
 class ClosedError(Error, ValueError):
-    """Use of something that was closed, or that went down with its context."""
+    """Use of something that was closed, or whose context was closed or destroyed."""
 
 
 class ImageError(Error, ValueError):
@@ -68,12 +68,9 @@ class CudaError(Error, RuntimeError):
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (str(self), self.code, self.name)
 
-    def _reworded(self, message: str) -> CudaError:
-        return type(self)(message, self.code, self.name)
-
 
 class OutOfMemoryError(CudaError, MemoryError):
-    """The device has no room, or the host will pin no more. The message gives the amounts."""
+    """The device is out of memory, or the host cannot pin any more. The message gives the amounts."""
 
 
 class KernelError(CudaError):
@@ -81,13 +78,17 @@ class KernelError(CudaError):
 
 
 class CleanupWarning(RuntimeWarning):
-    """A release that failed. What was to be released is leaked."""
+    """The driver failed to release an object, which is therefore leaked."""
 
 
 class UncheckedWarning(RuntimeWarning):
     """PTX that debug mode could not rewrite. Its kernels run unchecked."""
 
 
-def counted(count: int, noun: str) -> str:
-    """`1 byte`, `4,096 bytes`."""
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+class LayoutWarning(UserWarning):
+    """A kernel was given another library's array in Fortran order, which is how a transposed tensor looks."""
+
+
+def reworded(error: CudaError, message: str) -> CudaError:
+    """Return an error with the same class and status as `error`, and another message."""
+    return type(error)(message, error.code, error.name)

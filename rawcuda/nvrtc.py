@@ -9,10 +9,10 @@ from pathlib import Path
 from typing import Any, Literal
 
 from rawcuda.core.context import BaseContext
-from rawcuda.core.device import Device
-from rawcuda.core.image import read_source
-from rawcuda.core.values import kind_of
+from rawcuda.core.device import Device, api_of
+from rawcuda.core.loading.image import read_source
 from rawcuda.errors import ArgumentError, CompileError, CudaError, DriverError
+from rawcuda.text import describe
 
 _VERSION_DIRECTIVE = re.compile(rb"(?m)^\.version (\d+\.\d+)")
 
@@ -31,7 +31,7 @@ def compile_ptx(
     """
     flags, names = _c_strings("options", options), _c_strings("instances", instances)
     if device and not isinstance(device, Device):
-        raise ArgumentError(f"device takes a rawcuda.Device, such as ctx.device; got {kind_of(device)}")
+        raise ArgumentError(f"device takes a rawcuda.Device, such as ctx.device; got {describe(device)}")
     if device and not any(flag.lstrip(b"-").startswith((b"arch", b"gpu-architecture")) for flag in flags):
         flags.append(b"-arch=compute_%d%d" % device.compute_capability)
     return _compile(source, flags, names, "PTX")
@@ -64,7 +64,7 @@ def newest_ptx_version(ctx: BaseContext) -> str:
     No driver call reports it, so this loads empty modules. CUDA 12.n came with PTX 8.n at most, and each
     major version of CUDA adds one.
     """
-    cuda_major, cuda_minor = ctx.device._cu.version
+    cuda_major, cuda_minor = api_of(ctx.device).version
     for minor in range(cuda_minor, -1, -1):
         if _loads(ctx, _empty_module(ctx.device, version := f"{cuda_major - 4}.{minor}")):
             return version
@@ -118,7 +118,7 @@ def _read(source: object) -> tuple[str, bytes]:
     if isinstance(source, os.PathLike):
         name, text = os.fsdecode(source), read_source(source)[1]
     elif not isinstance(source, str):
-        raise ArgumentError(f"compile_ptx takes source text as a str, or a Path; got {kind_of(source)}")
+        raise ArgumentError(f"compile_ptx takes source text as a str, or a Path; got {describe(source)}")
     elif source.endswith((".cu", ".cuh")) and "\n" not in source:
         raise ArgumentError(f"a str is taken as source text; for a file, pass Path({source!r})")
     else:
@@ -130,7 +130,7 @@ def _read(source: object) -> tuple[str, bytes]:
 
 def _c_strings(parameter: str, values: Sequence[str]) -> list[bytes]:
     if isinstance(values, str) or not isinstance(values, Iterable):
-        given = "one str" if isinstance(values, str) else kind_of(values)
+        given = "one str" if isinstance(values, str) else describe(values)
         raise ArgumentError(f"{parameter} takes a list of str, not {given}")
     try:
         strings = [os.fsencode(value) for value in values]

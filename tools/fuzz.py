@@ -21,7 +21,7 @@ with atheris.instrument_imports(
     include=["rawcuda.ptx", "rawcuda.keeper", "rawcuda.server", "rawcuda.core"], enable_loader_override=False
 ):
     import rawcuda
-    from rawcuda.core.image import identify
+    from rawcuda.core.loading.image import identify
     from rawcuda.cpu import CpuDriver
     from rawcuda.keeper.keeperd import wire
     from rawcuda.keeper.keeperd.ranges import RangeLocks, Ranges

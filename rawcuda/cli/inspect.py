@@ -11,14 +11,15 @@ from typing import Any
 
 import rawcuda
 from rawcuda.cli import options
-from rawcuda.core.image import Binary, identify, read_source
-from rawcuda.errors import counted
+from rawcuda.core.extension import api_of
+from rawcuda.core.loading.image import Binary, identify, read_source
 from rawcuda.nvrtc import image_at
 from rawcuda.ptx import Function
 from rawcuda.ptx.names import source_name
 from rawcuda.ptx.parser import describe
 from rawcuda.ptx.source import ELF_MAGIC, Source
 from rawcuda.ptx.variables import IDENTIFIER
+from rawcuda.text import counted
 
 JSON_FORMAT = 1
 
@@ -135,7 +136,7 @@ def _try_loading(arguments: argparse.Namespace, data: bytes) -> dict[str, Any]:
         ctx = rawcuda.Context(arguments.device, driver=arguments.driver)
     except (rawcuda.DriverError, rawcuda.CudaError) as error:
         return {"driver": None, "loads": None, "problem": str(error)}
-    driver = f"{ctx.device.name} ({ctx.device._cu.driver.location})"
+    driver = f"{ctx.device.name} ({api_of(ctx.device).driver.location})"
     with ctx:
         try:
             ctx.load(data)

@@ -18,8 +18,8 @@ import numpy as np
 
 from rawcuda.cli.options import printable
 from rawcuda.core.buffer import Buffer
-from rawcuda.core.layout import Order
-from rawcuda.core.values import Array
+from rawcuda.core.types.dtypes import Array
+from rawcuda.core.types.layout import Order
 from rawcuda.errors import ArgumentError
 
 PIECE_BYTES = 256 << 20

@@ -12,7 +12,9 @@ import numpy as np
 
 import rawcuda
 from rawcuda.cli import npy, options
-from rawcuda.core.values import array_of, blame, device_dtype
+from rawcuda.core.types.conversion import array_of
+from rawcuda.core.types.dtypes import device_dtype
+from rawcuda.core.types.numbers import error_prefix
 from rawcuda.errors import ArgumentError
 
 VALUE_HELP = """\
@@ -45,7 +47,7 @@ def parse_value(word: str, ctx: rawcuda.Context, *, on_device: bool) -> Any:
         raise ArgumentError(
             f"cannot read {word!r} as a number, a .npy file, zeros:DTYPE:SHAPE, keep:NAME or null"
         )
-    with blame(repr(word)):
+    with error_prefix(repr(word)):
         return array_of(number, _dtype(prefix))[()] if has_prefix else number
 
 

@@ -1,1 +1,4 @@
-"""The owning objects: contexts and what is made in them."""
+"""The objects that own driver resources. Each file here holds a class that users see.
+
+The subpackages hold the machinery. The other layers of rawcuda reach it through `extension.py`.
+"""

@@ -2,58 +2,81 @@
 
 from __future__ import annotations
 
+import math
 from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
 
-from rawcuda.core import quick, transfer
-from rawcuda.core.allocation import Allocation
-from rawcuda.core.collector import collect
-from rawcuda.core.layout import ShapeLike, traits_of
-from rawcuda.core.lifetime import Lease, Owner, Resource
-from rawcuda.core.queues import StreamLike, Submission, queue_for
-from rawcuda.core.state import Activation, ContextState
-from rawcuda.core.transfer import Region
-from rawcuda.core.values import Array, MisfitError, array_of, blame, is_foreign, kind_of
+from rawcuda.core.device import Device
+from rawcuda.core.interop.kernel_argument import KernelArgument, PackedArgument, ParameterSlot, Pointee
+from rawcuda.core.lifetime.closeable import Closeable, closed_on_error
+from rawcuda.core.lifetime.context_state import Activation, ContextState
+from rawcuda.core.lifetime.deferred_release import collect
+from rawcuda.core.lifetime.lease import Lease
+from rawcuda.core.lifetime.resource import Resource
+from rawcuda.core.lifetime.synchronize import wait_for_stream
+from rawcuda.core.memory.allocation import Allocation, type_key_for
+from rawcuda.core.memory.device_memory import allocate
+from rawcuda.core.memory.pointer_queries import memory_kind
+from rawcuda.core.ordering.streams import StreamLike, resolve_stream
+from rawcuda.core.ordering.submission import Submission
+from rawcuda.core.transfer import copy, small_copy
+from rawcuda.core.types.conversion import array_for_layout, array_of, output_for_layout, view_on_host
+from rawcuda.core.types.dtypes import Array, DType, is_same_type
+from rawcuda.core.types.layout import Layout, Region, ShapeLike, traits_of
+from rawcuda.core.types.location import OwnArray, is_foreign_array, is_host_tensor
+from rawcuda.core.types.numbers import ConversionError, error_prefix
 from rawcuda.errors import ArgumentError, ClosedError
+from rawcuda.text import describe
 
 if TYPE_CHECKING:
     from numpy.typing import DTypeLike
 
 
-class Compound:
-    """A host value whose bytes hold device pointers. Kernels take it by value, and globals take it whole."""
-
-    def _nbytes(self) -> int:
-        raise NotImplementedError
-
-    def _pack(self, context: Resource, *, may_upload: bool) -> tuple[bytes, dict[int, Buffer]]:
-        """Its bytes, and the buffers that they point into, by the pointer's offset."""
-        raise NotImplementedError
+# These are `Buffer` and its subclasses. A launch stub finds a type here faster than `isinstance` would say
+# no.
+BUFFER_TYPES: set[type] = set()
 
 
-class Buffer(Owner[Allocation]):
-    """An array in device memory. Slicing gives a view, which keeps the memory alive.
+class Buffer(Closeable[Allocation], KernelArgument, OwnArray):
+    """An array in device memory. Indexing it gives a view, which keeps the memory alive.
 
     Closing a buffer frees its memory and closes its views. Closing a view closes only the view.
     """
 
-    __slots__ = ("_address", "_exported", "_is_view", "_kind", "_layout", "_own_fate", "_run")
-    _is_ours = True
-    _exported: object
+    # The launch stubs read `_resource`, `_address` and `_type_key`. The key is None once the buffer is
+    # retired.
+    __slots__ = ("__dict__", "_address", "_layout", "_type_key")
 
-    def __init__(self, memory: Allocation, part: Region | None = None) -> None:
-        self._resource = memory
-        self._address, self._layout = address, layout = part or (memory.address, memory.layout)
-        self._is_view = part is not None
-        self._own_fate = ""
-        _, _, is_whole, self._run = traits_of(layout) if part else memory.traits
-        self._kind = kind_token(memory.state, address, layout.dtype, is_whole, self._leads_to())
+    _is_view = False
+    _retired_reason = ""  # This is set when this object is closed or detached but its allocation lives on.
+    _export: object = None
+
+    def __init__(self, allocation: Allocation, region: Region | None = None, *, is_view: bool = True) -> None:
+        """Without a `region`, this stands for the whole allocation and owns it."""
+        self._resource = allocation
+        if region is None:
+            self._address, self._layout, self._type_key = (
+                allocation.address,
+                allocation.layout,
+                allocation.type_key,
+            )
+        else:
+            self._address, self._layout = region
+            is_addressable = traits_of(region.layout).is_addressable_by_pointer
+            self._is_view = is_view
+            self._type_key = type_key_for(
+                allocation.state, self._address, self.dtype, is_addressable, self._leads_to()
+            )
+
+    def __init_subclass__(cls) -> None:
+        BUFFER_TYPES.add(cls)
 
     @property
     def address(self) -> int:
         """The device address of the first element. The number alone keeps nothing alive; see `detach`."""
-        self._hold()
+        self._acquire_lease()
+        self._resource.source.expose()
         return self._address
 
     @property
@@ -65,28 +88,43 @@ class Buffer(Owner[Allocation]):
         return self._layout.dtype
 
     @property
+    def ndim(self) -> int:
+        """The number of axes."""
+        return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        """The number of elements."""
+        return math.prod(self.shape)
+
+    @property
     def nbytes(self) -> int:
-        """The bytes of the elements, without any padding or gaps."""
+        """The size of the elements in bytes, without any padding or gaps."""
         return self._layout.nbytes
 
     @property
     def strides(self) -> tuple[int, ...]:
-        """In bytes, as in NumPy."""
+        """The distance between neighbours along each axis, in bytes, as in NumPy."""
         return self._layout.strides
 
     @property
+    def device(self) -> Device:
+        """The device of the buffer's context."""
+        return self._resource.state.device
+
+    @property
     def read_only(self) -> bool:
-        """If so, `write`, `fill` and `copy_from` are refused."""
+        """Whether `write`, `fill` and `copy_from` are refused. This does not stop a kernel."""
         return self._resource.read_only
 
     @property
     def pitch_bytes(self) -> int:
-        """The distance from one row to the next; in Fortran order, from one column."""
+        """The distance from one row to the next. In Fortran order it is the distance between columns."""
         return self._layout.pitch
 
     @property
     def pitch_elements(self) -> int:
-        """`pitch_bytes` in elements, as kernels take it."""
+        """`pitch_bytes` in elements, which is how most kernels take it."""
         elements, rest = divmod(self.pitch_bytes, self.dtype.itemsize)
         if rest:
             raise ArgumentError(
@@ -95,115 +133,194 @@ class Buffer(Owner[Allocation]):
             )
         return elements
 
-    def write(self, array: object) -> None:
-        """Copy in an array of this shape and dtype, or nested lists, after all earlier work."""
-        if not quick.write(self, array):
-            content = self._content(array)
-            with self._use_to_write():
-                transfer.write(self._resource.state, self._region, content)
+    @property
+    def T(self) -> Buffer:
+        """A view with the axes reversed. A kernel takes a transposed matrix only with `strided=True`."""
+        return self._view(Region(self._address, self._layout.transposed()))
 
-    def download(self, out: Array | None = None) -> Array:
-        """The content after all earlier work, in a new NumPy array or in `out`."""
+    def write(self, array: object, *, stream: StreamLike = None) -> None:
+        """Copy an array of this shape and dtype, or nested lists, into the buffer, and wait for the copy.
+
+        The copy comes after all of rawcuda's earlier work. With `stream`, it comes after that stream's alone.
+        """
+        is_usual = stream is None and not self._retired_reason
+        if is_usual and small_copy.try_write(self._resource, self._address, self._layout, array):
+            return
+        content = self._content(array)
+        with self._submission(stream, writes=True) as job:
+            copy.write(job.state, self._region, content, None if stream is None else job.stream)
+
+    def download(self, out: Array | None = None, *, stream: StreamLike = None) -> Array:
+        """Return the buffer's content in a new NumPy array, or in `out`.
+
+        This waits for all of rawcuda's earlier work. With `stream`, it waits for that stream alone.
+        """
         state = self._resource.state
-        if out is not None or (array := quick.read(self)) is None:
-            with self._use():
-                array = transfer.read(state, self._region, None if out is None else self._room(out))
+        is_usual = out is None and stream is None and not self._retired_reason
+        if (
+            not is_usual
+            or (array := small_copy.try_read(self._resource, self._address, self._layout)) is None
+        ):
+            with error_prefix(self._label):
+                target = None if out is None else output_for_layout(out, self._layout)
+            with self._submission(stream, writes=False) as job:
+                array = copy.read(state, self._region, target, None if stream is None else job.stream)
         if state.garbage:
-            collect(state)
-        return array
+            collect(state, frees=stream is None)
+        return array if out is None else out
 
     def write_async(self, array: object, *, stream: StreamLike = None) -> None:
-        """Queue a `write`. The array is held until that is done, and must not be changed before then.
+        """Copy `array` into this buffer asynchronously, on `stream` (by default, `ctx.stream`).
 
-        Only for a pinned array is it sure not to wait.
+        rawcuda keeps the array alive until the copy has finished. Do not modify it before then. The call may
+        block unless the array is from `ctx.pinned` and is laid out as the buffer is.
         """
         content = self._content(array)
-        with self._submit(stream, writes=True) as job:
-            if job.is_captured and not (
-                isinstance(array, np.ndarray) and np.may_share_memory(content, array)
-            ):
-                job.refuse_in_their_graph(
+        with self._submission(stream, writes=True) as job:
+            original = view_on_host(array) if is_host_tensor(array) else None
+            is_converted = original is None or not np.may_share_memory(content, original)
+            if is_converted:
+                job.refuse_in_foreign_capture(
                     "a converted copy; pass an array of the buffer's dtype, and keep it"
                 )
-            transfer.queue_write(job, self._region, content)
+            # A copy that the host rearranges is read now. Earlier work may still be writing a pinned array.
+            is_read_now = is_converted or not copy.is_arranged_like(self._layout, content)
+            if is_read_now and original is not None and memory_kind(job.state.cu, original.ctypes.data):
+                if not job.is_captured:
+                    wait_for_stream(job.state, job.stream)
+                content = self._content(array)
+            copy.queue_write(job, self._region, content)
 
     def download_async(self, out: Array, *, stream: StreamLike = None) -> None:
-        """Queue a `download`.
+        """Copy this buffer into `out` asynchronously, on `stream` (by default, `ctx.stream`).
 
-        `out` is held until that is done, and must have this buffer's order and no gaps.
-
-        Only for a pinned array is it sure not to wait.
+        `out` must have the buffer's order and no gaps. rawcuda keeps it alive until the copy has finished.
+        The call may block unless the array is from `ctx.pinned`.
         """
-        room = self._room(out)
-        with self._submit(stream, writes=False) as job:
-            transfer.queue_read(job, self._region, room)
+        with error_prefix(self._label):
+            target = output_for_layout(out, self._layout)
+        with self._submission(stream, writes=False) as job:
+            copy.queue_read(job, self._region, target)
 
     def fill(self, value: object, *, stream: StreamLike = None) -> None:
-        """Queue the setting of every element to one value."""
-        with blame(self._label):
+        """Set every element to one value, asynchronously."""
+        with error_prefix(self._label):
             element = array_of(value, self.dtype)
             if element.shape:
-                raise MisfitError(f"is filled with one value, got shape {element.shape}")
-        with self._submit(stream, writes=True) as job:
-            transfer.fill(job.state, self._region, element.tobytes(), job.stream)
+                raise ConversionError(f"is filled with one value, got shape {element.shape}")
+        with self._submission(stream, writes=True) as job:
+            copy.fill(job.state, self._region, element.tobytes(), job.stream)
 
     def copy_from(self, source: object, *, stream: StreamLike = None) -> None:
-        """Queue a copy from a device array of the same shape and dtype, whatever its pitch or strides.
+        """Copy from a device array of the same shape and dtype, whatever its strides, asynchronously.
 
-        A copy that overlaps itself or reverses an axis goes through the host, and so waits.
+        A copy that overlaps itself or reverses an axis goes through the host, and so it waits.
         """
-        with self._submit(stream, writes=True) as job, blame("copy_from"):
-            if is_foreign(source):
-                from rawcuda.core.foreign import visit
+        from rawcuda.core.interop.array_import import import_for_call
 
-                source = visit(job, source)
-            if not isinstance(source, Buffer):
-                raise MisfitError(f"takes a Buffer, got {kind_of(source)}; for host data, use write")
-            source._check_context(job.state)
-            if (source.shape, source.dtype) != (self.shape, self.dtype):
+        with self._submission(stream, writes=True, arrays=[source]) as job, error_prefix("copy_from"):
+            if isinstance(source, Buffer):
+                source._check_context(job.state)
+                region = source._region
+                job.use(source._resource)
+            elif is_foreign_array(source):
+                region = import_for_call(job, source)
+            else:
+                raise ConversionError(f"takes a Buffer, got {describe(source)}; for host data, use write")
+            if region.layout.shape != self.shape or not is_same_type(region.layout.dtype, self.dtype):
                 raise ArgumentError(
-                    f"cannot copy {source._layout} to {self._layout}: shape and dtype must match"
+                    f"cannot copy {region.layout} to {self._layout}: shape and dtype must match"
                 )
-            job.resources.append(source._resource)
-            with source._use():
-                transfer.copy(job.state, self._region, source._region, job.stream)
+            copy.copy(job.state, self._region, region, job.stream)
+
+    def copy(self, *, stream: StreamLike = None) -> Buffer:
+        """Return a new buffer without gaps that gets a copy of this one, asynchronously."""
+        self._acquire_lease()
+        duplicate = Buffer(
+            allocate(self._resource.context, Layout.packed(self.shape, self.dtype, self._layout.order))
+        )
+        with closed_on_error(duplicate):
+            duplicate.copy_from(self, stream=stream)
+        return duplicate
 
     def as_array(self) -> Array:
-        """Managed, pinned or registered memory as a NumPy array, with no copy, after all earlier work."""
-        from rawcuda.core.host import as_array
+        """Wait for all earlier work, and return managed, pinned or registered memory as a NumPy array."""
+        from rawcuda.core.interop.array_export import host_array
 
-        return as_array(self)
+        allocation = self._resource
+        if (start := allocation.source.host_address) is None:
+            raise ArgumentError(f"{self._label} is in memory that the host cannot use; download() copies it")
+        self._acquire_lease()
+        return host_array(allocation, self._region, start + self._address - allocation.address)
 
     def prefetch(self, *, to_host: bool = False, stream: StreamLike = None) -> None:
-        """Queue the move of managed memory to the device, or to the host."""
-        from rawcuda.core.host import prefetch
+        """Move managed memory to the device, or to the host, asynchronously."""
+        from rawcuda.core.memory.host_memory import prefetch
 
-        prefetch(self, to_host, stream)
+        with self._submission(stream, writes=False) as job:
+            if memory_kind(job.state.cu, self._resource.address) != "managed":
+                raise ArgumentError(
+                    f"{self._label} is not managed memory, which comes from ctx.alloc_managed"
+                )
+            prefetch(job, self._region.extent, to_host)
 
     def ipc_handle(self) -> bytes:
-        """For `ctx.open_ipc` in another process.
+        """Return bytes that another process can give to `ctx.open_ipc`.
 
-        It is good only while this buffer lives; see also `Keeper`.
+        The handle is valid only while this buffer lives. `Keeper` has no such limit.
         """
-        from rawcuda.core.ipc import handle_for
+        from rawcuda.core.interop.ipc import make_handle
 
-        return handle_for(self)
+        self._acquire_lease()
+        return make_handle(self._resource, self._region)
 
     def view(self, dtype: DTypeLike, shape: ShapeLike | None = None) -> Buffer:
-        """The same bytes as another dtype and, if they have no gaps, in another shape."""
-        return self._part(Region(self._address, self._layout.reinterpret(dtype, shape)))
+        """Return the same bytes as another dtype and, if they have no gaps, in another shape."""
+        return self._view(Region(self._address, self._layout.reinterpret(dtype, shape)))
+
+    def reshape(self, *shape: ShapeLike) -> Buffer:
+        """Return a view of the same elements in another shape, as NumPy does. One length may be -1.
+
+        This never copies. It raises ArgumentError if the strides do not allow a view.
+        """
+        return self._view(
+            Region(self._address, self._layout.reshaped(shape[0] if len(shape) == 1 else shape))
+        )
 
     def detach(self) -> int:
-        """Give this object up for its address. The memory stays until `ctx.lookup(address).close()`."""
+        """Give this object up, and return its address.
+
+        The memory stays until `ctx.lookup(address).close()`.
+        """
         if self._is_view:
             raise ArgumentError(f"{self._label} owns no memory to give up; detach the whole buffer")
-        with self._use():
+        with self._activated():
+            address = self.address
             self._resource.detach()
-        self._retire(f"was detached; ctx.lookup({self._address:#x}) gives it back")
-        return self._address
+        self._retire(f"was detached; ctx.lookup({address:#x}) gives it back")
+        return address
 
     def __getitem__(self, key: object) -> Buffer:
-        return self._part(self._region.select(key))
+        return self._view(self._region.select(key))
+
+    def __setitem__(self, key: object, value: object) -> None:
+        """Assign to a view: `fill` for a number, `copy_from` for a device array, and `write` for the rest."""
+        target = self[key]
+        if not isinstance(target, Buffer):
+            raise ArgumentError(f"cannot assign to {key!r} of {self._label}, which is a null pointer")
+        if isinstance(value, Buffer) or is_foreign_array(value):
+            target.copy_from(value)
+            return
+        with error_prefix(target._label):
+            content = array_of(value, target.dtype)
+        if not content.shape:
+            target.fill(content)
+            return
+        try:
+            content = np.broadcast_to(content, target.shape)
+        except ValueError:
+            raise ArgumentError(f"cannot broadcast shape {content.shape} to {target._label}") from None
+        target.write(content)
 
     def __len__(self) -> int:
         if not self.shape:
@@ -217,9 +334,9 @@ class Buffer(Owner[Allocation]):
         raise ArgumentError(f"{self._label} is on the device; download() gives a NumPy array")
 
     def __dlpack_device__(self) -> tuple[int, int]:
-        from rawcuda.core.export import dlpack_device
+        from rawcuda.core.interop.array_export import dlpack_device
 
-        return dlpack_device(self)
+        return dlpack_device(self._resource.state)
 
     def __dlpack__(
         self,
@@ -229,24 +346,30 @@ class Buffer(Owner[Allocation]):
         dl_device: tuple[int, int] | None = None,
         copy: bool | None = None,
     ) -> Any:
-        from rawcuda.core.export import to_dlpack
+        from rawcuda.core.interop.array_export import to_dlpack
 
-        return to_dlpack(self, stream, max_version, dl_device, copy)
+        self._acquire_lease()
+        return to_dlpack(self._resource, self._region, stream, max_version, dl_device, copy)
 
     @property
     def __cuda_array_interface__(self) -> dict[str, Any]:
-        from rawcuda.core.export import array_interface
+        from rawcuda.core.interop.array_export import array_interface, export_keepalive
 
-        return array_interface(self)
+        if self._resource.state.capabilities.host_address:
+            raise AttributeError("memory of the CPU driver has no CUDA array interface; use DLPack")
+        self._acquire_lease()
+        # The consumer keeps only this object. So from now on this keeps the memory, even after it is closed.
+        self._export = self._export or export_keepalive(self._resource)
+        return array_interface(self._resource, self._region)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        if origin := self._resource.origin:
-            self._hold()
-            return origin.reduce(self)
-        raise ArgumentError(
-            f"{self!r} stands for a driver object, so it cannot be pickled or copied; one from Keeper.get "
-            "can be pickled"
-        )
+        if (reduced := self._resource.source.reduce(self)) is None:
+            raise ArgumentError(
+                f"{self!r} stands for a driver object, so it cannot be pickled or copied. "
+                "Its copy() method copies it on the device, and one from Keeper.get can be pickled"
+            )
+        self._acquire_lease()
+        return reduced
 
     @property
     def _region(self) -> Region:
@@ -257,104 +380,95 @@ class Buffer(Owner[Allocation]):
         return f"a {'view' if self._is_view else 'buffer'} ({self._layout})"
 
     @property
-    def _fate(self) -> str:
-        return self._own_fate or self._resource.fate
+    def _closed_reason(self) -> str:
+        return self._retired_reason or self._resource.closed_reason
 
-    def _leads_to(self) -> tuple[int, np.dtype[Any]] | None:
-        """For a table of pointers, if known: how many pointers deep its numbers lie, and their dtype."""
+    def _leads_to(self) -> tuple[int, DType] | None:
+        """Return `Pointee.leads_to`. Only a tree knows what its pointers lead to."""
         return None
 
-    def _part(self, region: Region) -> Buffer:
-        self._hold()
+    def _as_argument(self, slot: ParameterSlot, user: Resource, is_strided: bool) -> PackedArgument:
+        self._check_context(user.state)
+        slot.check_pointee(pointee := Pointee(self._region, self._label, self._leads_to()))
+        if not is_strided:
+            pointee.require_addressable()
+        return PackedArgument(self._address.to_bytes(8, "little"), [self._resource])
+
+    def _view(self, region: Region) -> Buffer:
+        self._acquire_lease()
         return Buffer(self._resource, region)
 
-    def _hold(self) -> Lease:
-        if self._own_fate:
-            raise ClosedError(f"{self._label} {self._own_fate}")
-        return self._resource.hold()
+    def _acquire_lease(self) -> Lease:
+        if self._retired_reason:
+            raise ClosedError(f"{self._label} {self._retired_reason}")
+        return self._resource.acquire_lease()
 
-    def _use(self) -> Activation:
-        self._hold()
-        return self._resource.use()
+    def _activated(self) -> Activation:
+        self._acquire_lease()
+        return self._resource.activated()
 
-    def _use_to_write(self) -> Activation:
-        self._check_writable()
-        return self._use()
-
-    def _submit(self, stream: StreamLike, *, writes: bool) -> Submission:
-        self._hold()
-        if writes:
-            self._check_writable()
-        return Submission(queue_for(self._resource, stream), self._resource)
-
-    def _check_writable(self) -> None:
-        if self.read_only:
+    def _submission(
+        self, stream: StreamLike, *, writes: bool, arrays: list[object] | None = None
+    ) -> Submission:
+        self._acquire_lease()
+        if writes and self.read_only:
             raise ArgumentError(f"{self._label} is read-only")
+        return Submission(resolve_stream(self._resource, stream, arrays or ()), self._resource)
 
     def _content(self, array: object) -> Array:
         if isinstance(array, Buffer):
             raise ArgumentError("write takes host data; to copy between buffers, use copy_from")
-        with blame(self._label):
-            content = array_of(array, self.dtype)
-            if content.shape != self.shape:
-                hint = "; to set every element, use fill" if not content.shape else ""
-                raise MisfitError(f"takes shape {self.shape}, got {content.shape}{hint}")
-        return content
-
-    def _room(self, out: object) -> Array:
-        if not isinstance(out, np.ndarray) or (out.shape, out.dtype) != (self.shape, self.dtype):
-            raise ArgumentError(
-                f"{self._label} is downloaded into an array of that shape and dtype, got {kind_of(out)}"
-            )
-        if not out.flags.writeable:
-            raise ArgumentError(f"{self._label} cannot be downloaded into a read-only array")
-        return np.asarray(out)
+        with error_prefix(self._label):
+            return array_for_layout(array, self._layout)
 
     def _check_context(self, state: ContextState) -> None:
-        self._hold()
+        """Raise ConversionError if the buffer belongs to another context, and ClosedError if it is closed."""
+        self._acquire_lease()
         if self._resource.state is not state:
-            raise MisfitError(f"got {self._label} of another context; ctx.admit(buffer) lets it through")
+            raise ConversionError(f"got {self._label} of another context; ctx.admit(buffer) lets it through")
 
-    def _check_as_pointer(self, state: ContextState) -> None:
-        """Refuse this buffer if its address alone would mislead a kernel of that context."""
-        self._check_context(state)
-        if not self._layout.is_whole:
-            raise MisfitError(
-                f"got {self._label} with gaps or a reversed axis, which a pointer cannot describe; "
-                "copy it, or pass its .address and .strides"
-            )
-
-    def _invalidate(self) -> None:
+    def _close(self) -> bool:
         if self._is_view:
             self._retire("was closed")
-        elif not self._own_fate:
-            self._resource.invalidate()
+        return not self._retired_reason and self._resource.close()
 
-    def _retire(self, fate: str) -> None:
-        self._own_fate = self._own_fate or fate
-        self._kind = None
+    def _retire(self, reason: str) -> None:
+        self._retired_reason = self._retired_reason or reason
+        self._type_key = None
 
     def _summary(self) -> str:
         return f"{self._layout} at {self._address:#x}"
 
 
-def ours(context: Resource, value: object) -> object:
-    """Another library's device array as a buffer, and anything else as it is."""
-    if not is_foreign(value):
-        return value
-    from rawcuda.core.foreign import as_buffer
-
-    return as_buffer(context, value)
+BUFFER_TYPES.add(Buffer)
 
 
-def kind_token(state: ContextState, address: int, dtype: object, is_whole: bool, leads_to: object) -> object:
-    """Stands for all that decides whether a live buffer fits a parameter, so a launch has one test."""
-    kind = dtype, is_whole, min(address & -address, 256), leads_to
-    return state.buffer_kinds.get(kind) or state.buffer_kinds.setdefault(kind, object())
+def buffer_over(allocation: Allocation) -> Buffer:
+    """Return the object that stands for a whole allocation.
+
+    Memory that its parent frees, as a module does with its globals, is given as a view.
+    """
+    if contents := allocation.contents:
+        whole: Buffer = contents.whole(allocation)
+        return whole
+    return Buffer(allocation, allocation.region if allocation.source.is_part_of_parent else None)
 
 
-def buffer_over(memory: Allocation) -> Buffer:
-    """All of an allocation. A global's memory goes only with its module, so that is given as a view."""
-    if contents := memory.contents:
-        return contents.whole(memory)
-    return Buffer(memory, Region(memory.address, memory.layout) if memory.is_global else None)
+def as_buffer(context: Resource, array: object, stream: StreamLike = None) -> Buffer:
+    """Return another library's device array, or a pinned one, as a buffer that keeps the array alive."""
+    from rawcuda.core.interop.array_import import import_owned
+
+    allocation, region = import_owned(context, array, stream)
+    return Buffer(allocation, None if region == allocation.region else region)
+
+
+def as_buffer_if_foreign(context: Resource, value: object) -> object:
+    """Return another library's device array as a buffer, and any other value as it is."""
+    return as_buffer(context, value) if is_foreign_array(value) else value
+
+
+def require_as_pointer(buffer: Buffer, state: ContextState) -> None:
+    """Raise ConversionError unless a buffer's address may be stored for a context's kernels to use."""
+    buffer._check_context(state)
+    Pointee(buffer._region, buffer._label).require_addressable()
+    buffer._resource.source.expose()

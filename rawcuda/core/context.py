@@ -4,117 +4,145 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from ctypes import c_size_t
 from functools import partial
-from typing import TYPE_CHECKING, Self
+from typing import TYPE_CHECKING, Any, Self
 
 from rawcuda import raw
-from rawcuda.core import allocation, waiting
-from rawcuda.core.attributes import Limits
-from rawcuda.core.buffer import Buffer, buffer_over
-from rawcuda.core.collector import collect
-from rawcuda.core.device import Device, devices, primary_handle
-from rawcuda.core.image import identify, read_source
-from rawcuda.core.jit import JitOptions
-from rawcuda.core.layout import Layout, Order, ShapeLike
-from rawcuda.core.lifetime import Owner, Resource
+from rawcuda.core.buffer import Buffer, as_buffer, buffer_over
+from rawcuda.core.device import Device, api_of, as_device, devices, primary_handle
+from rawcuda.core.lifetime import synchronize
+from rawcuda.core.lifetime.closeable import Closeable, closed_on_error
+from rawcuda.core.lifetime.context_state import ContextState
+from rawcuda.core.lifetime.deferred_release import collect
+from rawcuda.core.lifetime.lease import ReleaseOrder
+from rawcuda.core.lifetime.resource import Resource
+from rawcuda.core.limits import Limits
+from rawcuda.core.loading.image import identify, read_source
+from rawcuda.core.loading.jit import JitOptions
+from rawcuda.core.memory import external
+from rawcuda.core.memory.allocation import find_allocation
+from rawcuda.core.memory.device_memory import allocate
 from rawcuda.core.module import Module
-from rawcuda.core.queues import StreamLike
+from rawcuda.core.ordering.streams import StreamLike, resolve_stream
+from rawcuda.core.ordering.submission import Submission
 from rawcuda.core.resident import Resident
-from rawcuda.core.state import ContextState
 from rawcuda.core.stream import Stream, create_stream, wrap_stream
-from rawcuda.core.upload import upload
-from rawcuda.core.values import kind_of
-from rawcuda.errors import ArgumentError, CudaError
+from rawcuda.core.transfer import copy
+from rawcuda.core.transfer.upload import upload
+from rawcuda.core.types.dtypes import Array
+from rawcuda.core.types.layout import Layout, Order, ShapeLike
+from rawcuda.core.types.location import exact_address
+from rawcuda.core.types.numbers import error_prefix
+from rawcuda.errors import ArgumentError
+from rawcuda.raw.calls import explain_address, refusal
+from rawcuda.text import describe
 
+# Features that most programs do not use are imported by their methods, so that `import rawcuda` stays fast.
 if TYPE_CHECKING:
     from numpy.typing import DTypeLike
 
+    from rawcuda.core.graph import Graph
+    from rawcuda.core.pool import Pool
 
-class _Claim(Resource):
+
+class _ContextRetain(Resource):
+    """One `Context` object's share in a driver context."""
+
     noun = "context"
+    close_waits = True
 
 
-class BaseContext(Owner[Resource]):
-    """The part of `rawcuda.Context` that makes the core objects."""
+class BaseContext(Closeable[Resource]):
+    """The part of `rawcuda.Context` that makes the core's objects."""
 
     __slots__ = ()
 
     def __init__(self, device: int | Device = 0, *, driver: str | raw.Driver | None = None) -> None:
         device = as_device(device, driver)
-        cu = device._cu
+        cu = api_of(device)
         cu.cuDevicePrimaryCtxRetain(handle := raw.CUcontext(), device.handle)
-        self._claim(device, handle, partial(cu.cuDevicePrimaryCtxRelease, device.handle), is_primary=True)
+        self._retain(device, handle, partial(cu.cuDevicePrimaryCtxRelease, device.handle), is_primary=True)
 
     @classmethod
     def create(
         cls, device: int | Device = 0, *, flags: int = 0, driver: str | raw.Driver | None = None
     ) -> Self:
-        """A private context. `flags` are the driver's `CU_CTX_*`."""
+        """Create a private context. `flags` are the driver's `CU_CTX_*`."""
         device = as_device(device, driver)
-        cu = device._cu
+        cu = api_of(device)
         collect()
         cu.cuCtxCreate_v3020(handle := raw.CUcontext(), flags, device.handle)
         cu.unchecked.cuCtxPopCurrent(raw.CUcontext())
-        return cls.__new__(cls)._claim(device, handle, partial(cu.cuCtxDestroy, handle), is_primary=False)
+        return cls.__new__(cls)._retain(device, handle, partial(cu.cuCtxDestroy, handle), is_primary=False)
 
     @classmethod
     def current(cls, *, driver: str | raw.Driver | None = None) -> Self:
-        """A borrowed view of this thread's current context. Closing it leaves that context alone."""
+        """Borrow the context that is current in this thread. Closing the result leaves that context alone."""
         candidates, cu = devices(driver=driver), raw.load(driver)
         cu.cuCtxGetCurrent(handle := raw.CUcontext())
         if not handle:
             message = "this thread has no current context; rawcuda.Context() gives the primary one"
-            raise CudaError(message, raw.CUDA_ERROR_INVALID_CONTEXT, "CUDA_ERROR_INVALID_CONTEXT")
+            raise refusal(message, raw.CUDA_ERROR_INVALID_CONTEXT)
         cu.cuCtxGetDevice(found := raw.CUdevice())
         device = next(device for device in candidates if device.handle == found.value)
         is_primary = handle.value == primary_handle(cu, device.handle)
-        return cls.__new__(cls)._claim(device, handle, None, is_primary=is_primary)
+        return cls.__new__(cls)._retain(device, handle, None, is_primary=is_primary)
 
     @property
     def device(self) -> Device:
+        """The device that the context is on."""
         return self._resource.state.device
 
     @property
     def handle(self) -> int:
         """The `CUcontext`."""
-        with self._resource.use():
+        with self._resource.activated():
             return self._resource.state.handle
 
     @property
     def stream(self) -> Stream:
-        """Where work goes when no stream is named. It is ordered with other libraries' default stream."""
+        """The stream that gets work when no other is named.
+
+        It is ordered with other libraries' default stream.
+        """
         return Stream(self._resource)
 
     @property
     def limits(self) -> Limits:
-        """The `CU_LIMIT_*`, to read and to assign: `ctx.limits["malloc_heap_size"] = 2**28`."""
+        """The `CU_LIMIT_*`, to read or assign, as in `ctx.limits["malloc_heap_size"] = 2**28`."""
         return Limits(self._resource)
 
     @property
     def resident(self) -> Resident:
-        """Holds buffers and modules alive by name, for every `Context` on this driver context."""
+        """Keeps buffers and modules alive by name, for every `Context` on this driver context."""
         return Resident(self._resource)
 
     @contextmanager
     def activate(self) -> Iterator[None]:
-        """Make this the thread's current context for a `with` block of raw or foreign calls."""
-        with self._resource.use():
+        """Make this the thread's current context for a `with` block of raw or other libraries' calls."""
+        with self._resource.state.activated(self._resource, relaxed=False):
             yield
 
     def synchronize(self, timeout: float | None = None) -> None:
-        """Wait for the context's work. `timeout`, in seconds, covers our streams and the default one."""
+        """Wait for all the work in the context, including other libraries'.
+
+        `timeout`, in seconds, limits the wait for rawcuda's streams and the default stream.
+        """
         state = self._resource.state
-        with self._resource.use():
-            waiting.for_streams(state, timeout, default_too=True)
-            waiting.for_context(state)
+        with self._resource.activated():
+            synchronize.wait_for_our_work(state, timeout, default_too=True)
+            collect(state)
+            for hoarder in list(state.hoarders):
+                hoarder.release_excess()
+            synchronize.wait_for_context(state)
         collect(state)
-        waiting.raise_callback_error(state)
+        synchronize.raise_callback_error(state)
 
     def free_bytes(self) -> int:
-        """How much device memory the driver says is free."""
-        with self._resource.use() as cu:
+        """Return how much device memory the driver says is free."""
+        with self._resource.activated() as cu:
             collect(self._resource.state)
             cu.cuMemGetInfo(free := c_size_t(), c_size_t())
         return free.value
@@ -122,46 +150,114 @@ class BaseContext(Owner[Resource]):
     def alloc(
         self, shape: ShapeLike, dtype: DTypeLike, *, order: Order = "C", pitched: bool = False
     ) -> Buffer:
-        """A buffer of undefined content. If `pitched`, each row starts where the device likes it to."""
-        return Buffer(allocation.allocate(self._resource, Layout.packed(shape, dtype, order), pitched))
+        """Return a buffer of undefined content.
+
+        If `pitched`, each row is padded to start at a fast address.
+        """
+        return Buffer(allocate(self._resource, Layout.packed(shape, dtype, order), pitched))
+
+    def zeros(
+        self,
+        shape: ShapeLike,
+        dtype: DTypeLike,
+        *,
+        order: Order = "C",
+        pitched: bool = False,
+        stream: StreamLike = None,
+    ) -> Buffer:
+        """Return a buffer whose bytes are all set to zero, asynchronously."""
+        target = resolve_stream(self._resource, stream)
+        buffer = self.alloc(shape, dtype, order=order, pitched=pitched)
+        with closed_on_error(buffer), Submission(target, buffer._resource) as job:
+            copy.fill(job.state, buffer._region, bytes(buffer.dtype.itemsize), job.stream)
+        return buffer
 
     def upload(
         self, array: object, dtype: DTypeLike | None = None, *, order: Order = "C", pitched: bool = False
     ) -> Buffer:
-        """A buffer with a copy of an array. Python numbers and lists need a `dtype`."""
-        return upload(self._resource, array, dtype, order, pitched)
+        """Return a buffer with a copy of a host array of any library.
+
+        Python numbers and lists need a `dtype`.
+        """
+        return Buffer(upload(self._resource, array, dtype, order, pitched))
+
+    def as_buffer(self, array: object, *, stream: StreamLike = None) -> Buffer:
+        """Return another library's device array, or a pinned one, as a buffer that keeps it alive.
+
+        Nothing is copied. `stream` is made to wait for what that library has queued on the array.
+        """
+        with error_prefix("as_buffer"):
+            if isinstance(array, Buffer):
+                array._check_context(self._resource.state)
+                return array
+            return as_buffer(self._resource, array, stream)
+
+    def pinned(self, shape: ShapeLike, dtype: DTypeLike, *, order: Order = "C") -> Array:
+        """Return a NumPy array of undefined content in pinned host memory. It stays valid after `close()`."""
+        from rawcuda.core.memory.host_memory import allocate_pinned
+
+        return allocate_pinned(self._resource, Layout.packed(shape, dtype, order))
+
+    def register(self, array: Array) -> Buffer:
+        """Pin an existing array, and return a buffer through which kernels use it.
+
+        Closing the buffer unpins it.
+        """
+        from rawcuda.core.memory.host_memory import register
+
+        return Buffer(register(self._resource, array))
+
+    def alloc_managed(self, shape: ShapeLike, dtype: DTypeLike, *, order: Order = "C") -> Buffer:
+        """Return a buffer whose pages move to whichever side uses them. See its `as_array` and `prefetch`."""
+        from rawcuda.core.memory.host_memory import allocate_managed
+
+        return Buffer(allocate_managed(self._resource, Layout.packed(shape, dtype, order)))
+
+    def create_pool(self, *, stream: StreamLike = None, keep_bytes: int = 1 << 30) -> Pool:
+        """Return a pool that works in a stream's order, and keeps at most about `keep_bytes` of unused
+        memory.
+        """
+        from rawcuda.core.pool import Pool
+
+        return Pool(self._resource, stream, keep_bytes)
 
     def lookup(self, address: int | float) -> Buffer:
-        """The whole live buffer that contains an address, given as an int or an exact float."""
-        with self._resource.use() as cu:
+        """Return the whole live buffer that contains an address, which is an int or an exact float."""
+        with self._resource.activated() as cu:
             try:
-                exact = allocation.exact_address(address)
+                exact = exact_address(address)
             except ArgumentError as error:
-                raise ArgumentError(f"{error}. {cu._explain(address)}") from None
-            return buffer_over(allocation.find(self._resource.state, exact))
+                raise ArgumentError(f"{error}. {explain_address(cu, address)}") from None
+            return buffer_over(find_allocation(self._resource.state, exact))
 
     def adopt(self, address: int, shape: ShapeLike, dtype: DTypeLike, *, order: Order = "C") -> Buffer:
-        """Take over memory from `cuMemAlloc` or `cudaMalloc`: the buffer will free it."""
+        """Take over memory from `cuMemAlloc` or `cudaMalloc`. The buffer will free it."""
         layout = Layout.packed(shape, dtype, order)
-        return Buffer(allocation.adopt(self._resource, allocation.exact_address(address), layout))
+        return Buffer(external.adopt(self._resource, exact_address(address), layout))
 
     def wrap(
         self, address: int, shape: ShapeLike, dtype: DTypeLike, *, owner: object, order: Order = "C"
     ) -> Buffer:
-        """Use memory that `owner` will free, and keep `owner` alive for as long as it is in use."""
+        """Use memory that `owner` will free, and keep `owner` alive for as long as the memory is in use."""
         layout = Layout.packed(shape, dtype, order)
-        return Buffer(allocation.wrap(self._resource, allocation.exact_address(address), layout, owner))
+        return Buffer(external.wrap(self._resource, exact_address(address), layout, owner))
 
     def borrow(self, address: int, shape: ShapeLike, dtype: DTypeLike, *, order: Order = "C") -> Buffer:
-        """Use memory that the caller keeps alive."""
+        """Use memory that the caller keeps alive until the work on it is done."""
         return self.wrap(address, shape, dtype, owner=None, order=order)
 
     def admit(self, buffer: Buffer) -> Buffer:
-        """A view of another context's buffer that this one accepts. The two contexts' work is not ordered."""
+        """Return a view of another context's buffer that this context accepts. Their work is not ordered."""
         if not isinstance(buffer, Buffer):
-            raise ArgumentError(f"admit takes a Buffer, got {kind_of(buffer)}")
-        buffer._hold()
-        return Buffer(allocation.admit(self._resource, buffer._resource), buffer._region)
+            raise ArgumentError(f"admit takes a Buffer, got {describe(buffer)}")
+        buffer._acquire_lease()
+        return Buffer(external.admit(self._resource, buffer._resource), buffer._region)
+
+    def open_ipc(self, handle: bytes) -> Buffer:
+        """Return the buffer that another process's `buffer.ipc_handle()` stands for."""
+        from rawcuda.core.interop.ipc import open_handle
+
+        return Buffer(*open_handle(self._resource, handle), is_view=False)
 
     def load(
         self,
@@ -173,36 +269,57 @@ class BaseContext(Owner[Resource]):
         debug_info: bool = False,
         verbose: bool = False,
     ) -> Module:
-        """A module from a PTX, cubin or fatbin file, or from such an image. The options go to the JIT."""
+        """Load a module from a PTX, cubin or fatbin file, or from such bytes. The options go to the JIT."""
         options = JitOptions(optimization_level, max_registers, line_info, debug_info, verbose)
         return Module(self._resource, identify(*read_source(source)), options)
 
+    def link(self, *sources: str | os.PathLike[str] | bytes, **options: Any) -> Module:
+        """Link relocatable PTX, cubins, fatbins, object files and libraries.
+
+        The options are those of `load`.
+        """
+        from rawcuda.core.loading.linker import link
+
+        if unknown := options.keys() - JitOptions._fields:
+            raise ArgumentError(
+                f"link has no option {unknown.pop()!r}; it has {', '.join(JitOptions._fields)}"
+            )
+        with self._resource.activated():
+            image, cubin, log = link(self.device, sources, JitOptions(**options))
+            module = Module(self._resource, image, JitOptions(), cubin)
+        module._resource.log = log
+        return module
+
     def create_stream(self, *, non_blocking: bool = False, priority: int = 0) -> Stream:
-        """A new stream. A non-blocking one ignores the default stream; a lower priority runs sooner."""
+        """Create a stream.
+
+        A non-blocking one ignores the default stream, and a lower priority runs sooner.
+        """
         return create_stream(self._resource, non_blocking, priority)
 
     def wrap_stream(self, stream: StreamLike | int) -> Stream:
-        """Another library's stream, or a bare handle, as one of ours.
+        """Return another library's stream, or a bare handle, as a `Stream`.
 
-        It must not be destroyed before this is closed.
+        The stream must not be destroyed before the result is closed.
         """
         return wrap_stream(self._resource, stream)
 
-    def _claim(
-        self, device: Device, handle: raw.CUcontext, give_back: Callable[[], None] | None, *, is_primary: bool
+    def capture(self) -> AbstractContextManager[Graph]:
+        """Record what this thread queues on the context's own stream in a `with` block, instead of running
+        it.
+        """
+        from rawcuda.core.graph import capture
+
+        return capture(self._resource)
+
+    def _retain(
+        self, device: Device, handle: raw.CUcontext, release: Callable[[], None] | None, *, is_primary: bool
     ) -> Self:
-        state = ContextState.claim(device, handle.value or 0, give_back, is_primary)
-        self._resource = _Claim(state, f"the context on device {device.ordinal}", state.unclaim, waits=False)
+        state = ContextState.retain(device, handle.value or 0, release, is_primary)
+        label = f"the context on device {device.ordinal}"
+        self._resource = _ContextRetain(state, label, state.release, order=ReleaseOrder.AT_ONCE)
         collect()
         return self
 
     def _summary(self) -> str:
         return f"{self._resource.state.id} on device {self.device.ordinal}"
-
-
-def as_device(device: int | Device, driver: str | raw.Driver | None) -> Device:
-    if not isinstance(device, Device):
-        return Device(device, driver=driver)
-    if driver is not None and raw.load(driver) is not device._cu:
-        raise ArgumentError(f"{device!r} belongs to another driver than {driver!r}")
-    return device

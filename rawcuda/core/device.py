@@ -5,15 +5,16 @@ from __future__ import annotations
 import ctypes
 import operator
 from collections.abc import Mapping
-from functools import cached_property
+from functools import cached_property, partial
 
 from rawcuda import raw
 from rawcuda.core.attributes import Attributes
-from rawcuda.errors import ArgumentError, counted
+from rawcuda.errors import ArgumentError
+from rawcuda.text import counted
 
 
 class Device:
-    """One GPU. Looking at it makes no context."""
+    """One GPU. Reading its properties does not create a context."""
 
     def __init__(self, ordinal: int = 0, *, driver: str | raw.Driver | None = None) -> None:
         self._cu = raw.load(driver)
@@ -34,7 +35,7 @@ class Device:
 
     @cached_property
     def uuid(self) -> str:
-        """As nvidia-smi prints it, less the `GPU-`."""
+        """The UUID as nvidia-smi prints it, without the `GPU-` prefix."""
         import uuid
 
         self._cu.cuDeviceGetUuid(found := raw.CUuuid(), self.handle)
@@ -42,25 +43,25 @@ class Device:
 
     @cached_property
     def total_bytes(self) -> int:
-        """All of its memory. A context's `free_bytes` says how much is left."""
+        """The size of the device's memory. A context's `free_bytes()` says how much of it is free."""
         self._cu.cuDeviceTotalMem(total := ctypes.c_size_t(), self.handle)
         return total.value
 
     @cached_property
     def compute_capability(self) -> tuple[int, int]:
-        """Major and minor, such as (9, 0)."""
+        """The major and minor compute capability, such as (9, 0)."""
         return (
-            self._attribute(raw.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR),
-            self._attribute(raw.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR),
+            attribute_of(self, raw.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR),
+            attribute_of(self, raw.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR),
         )
 
     @property
     def attributes(self) -> Mapping[str, int]:
         """Every `CU_DEVICE_ATTRIBUTE_*` that the driver knows, such as `attributes["warp_size"]`."""
-        return Attributes("CUdevice_attribute", "CU_DEVICE_ATTRIBUTE_", self._attribute)
+        return Attributes("CUdevice_attribute", "CU_DEVICE_ATTRIBUTE_", partial(attribute_of, self))
 
     def can_access(self, peer: Device) -> bool:
-        """Whether kernels here can use another device's memory, once `ctx.admit` has let it in."""
+        """Return whether this device's kernels can use the peer's memory after `ctx.admit`."""
         if not isinstance(peer, Device) or peer._cu is not self._cu:
             raise ArgumentError(f"a peer is a Device of the same driver, got {peer!r}")
         self._cu.cuDeviceCanAccessPeer(answer := ctypes.c_int(), self.handle, peer.handle)
@@ -75,20 +76,36 @@ class Device:
     def __repr__(self) -> str:
         return f"<Device {self.ordinal}: {self.name}>"
 
-    def _attribute(self, code: int) -> int:
-        self._cu.cuDeviceGetAttribute(value := ctypes.c_int(), code, self.handle)
-        return value.value
-
 
 def devices(*, driver: str | raw.Driver | None = None) -> list[Device]:
-    """Every device that the driver sees."""
+    """Return every device that the driver sees."""
     return [Device(ordinal, driver=driver) for ordinal in range(_device_count(raw.load(driver)))]
 
 
+def as_device(device: int | Device, driver: str | raw.Driver | None) -> Device:
+    """Return the device that a user gave as an ordinal or as a `Device`."""
+    if not isinstance(device, Device):
+        return Device(device, driver=driver)
+    if driver is not None and raw.load(driver) is not device._cu:
+        raise ArgumentError(f"{device!r} belongs to another driver than {driver!r}")
+    return device
+
+
+def api_of(device: Device) -> raw.Api:
+    """Return the driver that a device belongs to."""
+    return device._cu
+
+
+def attribute_of(device: Device, code: int) -> int:
+    """Return one `CU_DEVICE_ATTRIBUTE_*`."""
+    device._cu.cuDeviceGetAttribute(value := ctypes.c_int(), code, device.handle)
+    return value.value
+
+
 def primary_handle(cu: raw.Api, device: int) -> int | None:
-    """The primary context, if it is up. Only a retain tells, and that must not start one."""
-    calls, is_up, handle = cu.unchecked, ctypes.c_int(), raw.CUcontext()
-    if calls.cuDevicePrimaryCtxGetState(device, ctypes.c_uint(), is_up) or not is_up.value:
+    """Return the handle of a device's primary context if that is active. This never starts one."""
+    calls, is_active, handle = cu.unchecked, ctypes.c_int(), raw.CUcontext()
+    if calls.cuDevicePrimaryCtxGetState(device, ctypes.c_uint(), is_active) or not is_active.value:
         return None
     if calls.cuDevicePrimaryCtxRetain(handle, device):
         return None

@@ -1,4 +1,4 @@
-"""Events: points in a stream."""
+"""Events, which mark points in a stream."""
 
 from __future__ import annotations
 
@@ -6,59 +6,89 @@ from ctypes import c_float
 from functools import partial
 
 from rawcuda import raw
-from rawcuda.core import waiting
-from rawcuda.core.collector import collect
-from rawcuda.core.lifetime import Owner, Resource
-from rawcuda.core.values import kind_of
+from rawcuda.core.lifetime.closeable import Closeable, closed_on_error
+from rawcuda.core.lifetime.deferred_release import collect
+from rawcuda.core.lifetime.lease import ReleaseOrder
+from rawcuda.core.lifetime.resource import Resource
+from rawcuda.core.lifetime.synchronize import is_done, poll_until_done
+from rawcuda.core.ordering.capture import capture_id
 from rawcuda.errors import ArgumentError
+from rawcuda.raw.calls import refusal
+from rawcuda.text import describe
 
 
-class Event(Owner[Resource]):
-    """The moment when a stream reaches the point where `Stream.record` made this."""
+class EventResource(Resource):
+    """A `CUevent`. The context must be current to construct it."""
 
-    __slots__ = ("_handle",)
+    def __init__(self, context: Resource, flags: int) -> None:
+        state = context.state
+        collect(state)
+        state.cu.cuEventCreate(created := raw.CUevent(), flags)
+        self.handle = created.value or 0
+        self.capture_id = 0  # This identifies the capture in which the event was last recorded, if any.
+        destroy = partial(state.call, state.cu.cuEventDestroy, self.handle)
+        super().__init__(context, "an event", destroy, order=ReleaseOrder.AT_ONCE)
+
+    def record(self, stream: int) -> None:
+        """Record the event in a stream. The context must be current."""
+        self.capture_id = capture_id(self.state.cu, stream)
+        self.state.cu.cuEventRecord(self.handle, stream)
+
+    def refuse_if_captured(self, what: str) -> None:
+        """Raise CudaError if the host cannot wait for this event.
+
+        Asking the driver would invalidate a capture.
+        """
+        self.state.refuse_in_capture(what)
+        if self.capture_id:
+            raise refusal(
+                "this event was recorded during a graph capture, so it only orders "
+                "the graph's nodes and never happens; record one outside the capture",
+                raw.CUDA_ERROR_CAPTURED_EVENT,
+            )
+
+
+class Event(Closeable[EventResource]):
+    """The moment when a stream reaches the point at which `Stream.record` was called."""
+
+    __slots__ = ()
 
     def __init__(self, context: Resource, stream: int) -> None:
-        """The caller has the context current."""
-        state = context.state
-        cu = state.cu
-        collect(state)
-        cu.cuEventCreate(created := raw.CUevent(), raw.CU_EVENT_DEFAULT)
-        self._handle = created.value or 0
-        destroy = partial(state.call, cu.cuEventDestroy, self._handle)
-        self._resource = Resource(context, "an event", destroy, waits=False)
-        with self._closed_on_error():
-            cu.cuEventRecord(self._handle, stream)
+        """The caller must have made the context current."""
+        self._resource = EventResource(context, raw.CU_EVENT_DEFAULT)
+        with closed_on_error(self):
+            self._resource.record(stream)
 
     @property
     def handle(self) -> int:
         """The `CUevent`."""
-        self._hold()
-        return self._handle
+        self._acquire_lease()
+        return self._resource.handle
 
     def is_done(self) -> bool:
-        """Whether it has happened. It does not wait."""
-        self._resource.state.refuse_in_capture("ask how far the device is")
-        with self._resource.use() as cu:
-            return waiting.is_done(cu, "cuEventQuery", self._handle)
+        """Return whether the event has happened. This does not wait."""
+        self._resource.refuse_if_captured("ask how far the device is")
+        with self._resource.activated() as cu:
+            return is_done(cu, "cuEventQuery", self._resource.handle)
 
     def synchronize(self, timeout: float | None = None) -> None:
-        """Wait until it has happened, for at most `timeout` seconds."""
-        self._resource.state.refuse_in_capture("wait for the device")
-        with self._resource.use() as cu:
-            waiting.for_events(cu, [self._handle], timeout)
+        """Wait until the event has happened. Raises WaitTimeoutError after `timeout` seconds."""
+        self._resource.refuse_if_captured("wait for the device")
+        with self._resource.activated() as cu:
+            poll_until_done(cu, "cuEventQuery", [self._resource.handle], timeout)
+        collect(self._resource.state, frees=False)
 
     def milliseconds_since(self, start: Event) -> float:
-        """The device's time from `start` to this event. It waits for both."""
+        """Wait for `start` and for this event, and return the device's time between them."""
         if not isinstance(start, Event):
-            raise ArgumentError(f"start is an Event, got {kind_of(start)}")
+            raise ArgumentError(f"start is an Event, got {describe(start)}")
         if start._resource.state is not self._resource.state:
             raise ArgumentError("events of different contexts have no common clock")
-        self._resource.state.refuse_in_capture("wait for the device")
-        with self._resource.use(start._resource) as cu:
-            waiting.for_events(cu, [start._handle, self._handle], None)
-            cu.cuEventElapsedTime_v2000(elapsed := c_float(), start._handle, self._handle)
+        start.synchronize()
+        self.synchronize()
+        with self._resource.activated(start._resource) as cu:
+            cu.cuEventElapsedTime_v2000(elapsed := c_float(), start._resource.handle, self._resource.handle)
         return elapsed.value
 
     def _summary(self) -> str:
-        return f"{self._handle:#x}"
+        return f"{self._resource.handle:#x}"

@@ -5,22 +5,21 @@ from __future__ import annotations
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from ctypes import POINTER, c_int, c_size_t
-from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
 
 from rawcuda import raw
-from rawcuda.core import geometry
-from rawcuda.core.collector import collect
-from rawcuda.core.lifetime import Owner, ProcessBound, Resource
-from rawcuda.core.queues import StreamLike, Submission, queue_for
-from rawcuda.core.state import ContextState
+from rawcuda.core.launch.launcher import Launch
+from rawcuda.core.lifetime.closeable import Closeable, ProcessBound, closed_on_error
+from rawcuda.core.lifetime.context_state import ContextState
+from rawcuda.core.lifetime.deferred_release import collect
+from rawcuda.core.lifetime.resource import Resource
+from rawcuda.core.lifetime.synchronize import refuse_if_capturing
+from rawcuda.core.ordering.capture import Capture
+from rawcuda.core.ordering.streams import StreamLike, resolve_stream
+from rawcuda.core.ordering.submission import Submission
 from rawcuda.core.stream import Stream, create_stream
-from rawcuda.core.waiting import through_ctrl_c
-from rawcuda.errors import ArgumentError, ClosedError, counted
-
-if TYPE_CHECKING:
-    from rawcuda.core.launcher import Launcher
+from rawcuda.errors import ArgumentError, ClosedError, reworded
+from rawcuda.raw.calls import error_for
+from rawcuda.text import counted
 
 _ADVICE = {
     raw.CUDA_ERROR_STREAM_CAPTURE_UNJOINED: "A stream that joined the capture must be waited for in it",
@@ -28,129 +27,110 @@ _ADVICE = {
 }
 
 
-@dataclass
-class _Node:
-    handle: int
-    launcher: Launcher
-    config: bytes
-    uses: list[Resource]
-
-
-@dataclass
 class _Handles:
-    state: ContextState
-    graph: raw.CUgraph = field(default_factory=raw.CUgraph)  # kept, since updates name its nodes
-    executable: raw.CUgraphExec = field(default_factory=raw.CUgraphExec)
-    held: list[object] = field(default_factory=list)
+    """The driver's two objects for a graph. The `CUgraph` is kept, because updates name its nodes."""
+
+    def __init__(self, state: ContextState) -> None:
+        self.state, self.graph, self.executable = state, raw.CUgraph(), raw.CUgraphExec()
 
     def destroy(self) -> None:
-        self.held.clear()
-        with self.state.active() as cu:
+        with self.state.activated() as cu:
             if self.executable:
                 cu.cuGraphExecDestroy(self.executable)
             if self.graph:
                 cu.cuGraphDestroy(self.graph)
 
 
-class Recording(Resource):
-    """A graph, and all that its work uses."""
-
-    noun = "graph"
+class GraphResource(Capture):
+    """A capture, and the graph that it becomes."""
 
     def __init__(self, context: Resource, stream: int) -> None:
-        self.stream = stream
         self.handles = _Handles(context.state)
-        self.nodes: list[_Node] = []
-        self.uses: set[Resource] = set()
-        self.lock = threading.RLock()  # the driver's graph objects have none
-        self._used_by_copies: set[Resource] = set()
-        super().__init__(context, "a graph", self.handles.destroy)
+        super().__init__(context, stream, self.handles.destroy)
 
-    def keep(self, resources: list[Resource], held: list[object]) -> None:
-        self._used_by_copies.update(resources)
-        self.handles.held += held
-
-    def add_launch(self, stream: int, launcher: Launcher, config: bytes, uses: list[Resource]) -> None:
-        """The launch that was just captured is all that the stream's next work would depend on."""
-        last = POINTER(raw.CUgraphNode)()
-        self.state.cu.cuStreamGetCaptureInfo_v11030(stream, c_int(), None, None, last, c_size_t())
-        self.nodes.append(_Node(last[0].value or 0, launcher, config, uses))
-
-    def recount(self) -> None:
-        self.uses = self._used_by_copies.union(*(node.uses for node in self.nodes))
-
-    def invalidate(self, fate: str = "") -> None:
-        super().invalidate(fate)
-        self.nodes, self.uses, self._used_by_copies = [], set(), set()
+    def require_executable(self) -> raw.CUgraphExec:
+        self.acquire_lease()
+        if not self.handles.executable:
+            raise ArgumentError("the graph is still being captured; use it after the `with` block")
+        return self.handles.executable
 
 
-class Graph(Owner[Recording]):
+class Graph(Closeable[GraphResource]):
     """What `ctx.capture()` recorded. It keeps alive the modules, buffers and arrays that it uses."""
 
-    __slots__ = ("_stream",)
+    __slots__ = ("_launches", "_stream")
 
-    def __init__(self, recording: Recording, stream: Stream) -> None:
-        self._resource, self._stream = recording, stream
+    def __init__(self, resource: GraphResource, stream: Stream) -> None:
+        self._resource, self._stream = resource, stream
+        self._launches: list[CapturedLaunch] = []
 
     @property
     def stream(self) -> Stream:
-        """The stream that is being captured, for other libraries' work.
+        """The stream that is being captured, on which other libraries can add work.
 
-        It is closed with the `with` block.
+        It closes with the block.
         """
         return self._stream
 
     @property
     def handle(self) -> int:
         """The `CUgraphExec`."""
-        return _finished(self._resource).executable.value or 0
+        return self._resource.require_executable().value or 0
 
     @property
     def launches(self) -> Sequence[CapturedLaunch]:
         """The kernel launches that rawcuda recorded, in order."""
-        self._hold()
-        return [CapturedLaunch(self._resource, index) for index in range(len(self._resource.nodes))]
+        self._acquire_lease()
+        # The list is kept, so that `graph.launches[i]` does not cost time in proportion to the graph's size.
+        made = self._launches
+        made += (
+            CapturedLaunch(self._resource, i) for i in range(len(made), len(self._resource.kernel_nodes))
+        )
+        return made
 
     def launch(self, *, stream: StreamLike = None) -> None:
-        """Queue all of it."""
-        recording = self._resource
-        executable = _finished(recording).executable
-        recording.state.refuse_in_capture("launch a graph")
-        with Submission(queue_for(recording, stream), recording) as job, recording.lock:
+        """Queue all of the graph's work. Raises ClosedError if something that it uses was closed."""
+        graph = self._resource
+        executable = graph.require_executable()
+        graph.state.refuse_in_capture("launch a graph")
+        with Submission(resolve_stream(graph, stream), graph) as job, graph.lock:
+            if job.is_captured:
+                refuse_if_capturing(job.state, job.stream, "launch a graph on it")
             try:
-                tickets = [resource.ticket_or_refusal() for resource in recording.uses]
+                keepalive = graph.require_keepalive()
             except ClosedError as error:
                 raise ClosedError(f"the graph cannot be launched: {error}") from None
             try:
                 job.state.cu.cuGraphLaunch(executable, job.stream)
             finally:
-                tickets.clear()
+                del keepalive  # A traceback would keep it.
 
     def _summary(self) -> str:
-        return f"of {counted(len(self._resource.nodes), 'kernel')}"
+        return f"of {counted(len(self._resource.kernel_nodes), 'kernel')}"
 
 
 class CapturedLaunch(ProcessBound):
     """One kernel launch in a graph."""
 
-    def __init__(self, recording: Recording, index: int) -> None:
-        self._recording, self._index = recording, index
-        self.signature = recording.nodes[index].launcher.signature
+    def __init__(self, graph: GraphResource, index: int) -> None:
+        self._graph, self._index = graph, index
+        self.signature: str = graph.kernel_nodes[index].launch.launcher.arguments.signature
 
     def update(self, *args: object) -> None:
-        """Give it new arguments, checked as at a launch. Launches of the graph so far keep the old ones."""
-        from rawcuda.core.foreign import as_buffer
-
-        recording = self._recording
-        executable = _finished(recording).executable
-        with recording.use() as cu, recording.lock:
-            node = recording.nodes[self._index]
-            packed = node.launcher.pack(args, lambda array: as_buffer(recording.context, array))
-            dimensions = geometry.CONFIG.unpack(node.config)[:7]
-            parameters = raw.CUDA_KERNEL_NODE_PARAMS(node.launcher.function, *dimensions, packed.table)
-            cu.cuGraphExecKernelNodeSetParams(executable, node.handle, parameters)
-            node.uses = packed.uses
-            recording.recount()
+        """Replace the arguments, which are checked as at a launch. Runs that are queued keep the old ones."""
+        graph = self._graph
+        executable = graph.require_executable()
+        with Submission(resolve_stream(graph, None), graph) as job, graph.lock:
+            job.resources.clear()
+            node = graph.kernel_nodes[self._index]
+            launch: Launch = node.launch
+            assert launch.config
+            config, packed = launch.config, launch.launcher.arguments.pack(args, job, launch.is_strided)
+            sizes = *config.grid, *config.block, config.shared_bytes
+            parameters = raw.CUDA_KERNEL_NODE_PARAMS(launch.launcher.function, *sizes, packed.table)
+            job.state.cu.cuGraphExecKernelNodeSetParams(executable, node.handle, parameters)
+            graph.replace_arguments(node, packed.resources, [*packed.arrays, *job.held])
+            job.held = []
 
     def __repr__(self) -> str:
         return f"<CapturedLaunch {self._index}: {self.signature}>"
@@ -158,60 +138,38 @@ class CapturedLaunch(ProcessBound):
 
 @contextmanager
 def capture(context: Resource) -> Iterator[Graph]:
-    state = context.state
+    """Record what this thread queues on the context's own stream.
+
+    The capture is thread-local, and its stream is non-blocking, so that other threads and the default stream
+    go on.
+    """
+    state, thread = context.state, threading.get_ident()
     state.refuse_in_capture("hold another capture")
     collect(state)
     stream = create_stream(context, non_blocking=True, priority=0)
-    with context.use():
-        recording = Recording(context, stream.handle)
-    graph, handles, leases = Graph(recording, stream), recording.handles, [stream._hold(), recording.hold()]
-    with graph._closed_on_error():
+    with context.activated():
+        resource = GraphResource(context, stream._target.handle)
+    graph, leases = Graph(resource, stream), [stream._acquire_lease(), resource.acquire_lease()]
+    end_capture, handles = state.cu.unchecked.cuStreamEndCapture, resource.handles
+    with closed_on_error(graph):
         try:
-            with _capturing(recording):
+            try:
+                with state.activated() as cu, state.streams.lock:
+                    state.streams.captures[thread] = resource
+                    cu.cuStreamBeginCapture(resource.stream, raw.CU_STREAM_CAPTURE_MODE_THREAD_LOCAL)
                 yield graph
-            with recording.use() as cu:
+            finally:
+                # Ctrl-C can land at any call of a Python function. None comes before these two steps.
+                try:
+                    status = 0 if state.closed_reason else end_capture(resource.stream, handles.graph)
+                finally:
+                    if thread in state.streams.captures:
+                        del state.streams.captures[thread]
+            if status:
+                error = error_for(state.cu, "cuStreamEndCapture", (resource.stream, None), status)
+                raise reworded(error, f"{error}. {_ADVICE[status]}") if status in _ADVICE else error
+            with resource.activated() as cu:
                 cu.cuGraphInstantiate(handles.executable, handles.graph, 0)
-            recording.recount()
         finally:
             leases.clear()
-            stream._invalidate()
-
-
-@contextmanager
-def _capturing(recording: Recording) -> Iterator[None]:
-    """In thread-local mode, and on a stream that the default one does not wait for, so that others go on."""
-    state, statuses = recording.state, list[int]()
-
-    def end() -> None:
-        if not statuses and not state.fate:  # it needs no current context
-            statuses.append(state.cu.unchecked.cuStreamEndCapture(recording.stream, recording.handles.graph))
-        _set_capture(state, None)
-
-    try:
-        with state.active() as cu, state.capture_lock, state.streams_lock:
-            _set_capture(state, recording)
-            cu.cuStreamBeginCapture(recording.stream, raw.CU_STREAM_CAPTURE_MODE_THREAD_LOCAL)
-        yield
-    finally:
-        through_ctrl_c(end)
-    if status := max(statuses, default=0):
-        error = state.cu._error("cuStreamEndCapture", (recording.stream, None), status)
-        raise error._reworded(f"{error}. {_ADVICE[status]}") if status in _ADVICE else error
-
-
-def _set_capture(state: ContextState, recording: Recording | None) -> None:
-    with state.capture_lock:
-        if recording:
-            state.captures[threading.get_ident()] = recording
-        else:
-            state.captures.pop(threading.get_ident(), None)
-        state.ticket = None if state.captures else True
-        for queue in list(state.queues):
-            queue.reissue_ticket()
-
-
-def _finished(recording: Recording) -> _Handles:
-    recording.hold()
-    if not recording.handles.executable:
-        raise ArgumentError("the graph is still being captured; use it after the `with` block")
-    return recording.handles
+            stream._close()

@@ -3,47 +3,47 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from functools import cached_property, partial
+from functools import cached_property
+from typing import TYPE_CHECKING
 
 from rawcuda.core.attributes import Attributes
-from rawcuda.core.cxx import CxxType, read_parameter_list, read_type
-from rawcuda.core.geometry import Dimensions
-from rawcuda.core.launcher import Factories, Launcher
-from rawcuda.core.lifetime import ProcessBound
-from rawcuda.core.limits import KernelLimits
-from rawcuda.core.parameters import Parameter, parameter_for
-from rawcuda.core.program import Program
-from rawcuda.core.queues import StreamLike, Submission, queue_for
-from rawcuda.errors import ArgumentError, DriverError, counted
-from rawcuda.ptx import Parameter as Declared
+from rawcuda.core.launch.arguments import ArgumentLayout
+from rawcuda.core.launch.config import Dimensions
+from rawcuda.core.launch.kernel_limits import KernelLimits
+from rawcuda.core.launch.launcher import Launcher
+from rawcuda.core.launch.signature import parameters_of
+from rawcuda.core.lifetime.closeable import ProcessBound
+from rawcuda.core.lifetime.resource import Resource
+from rawcuda.core.loading.loaded_module import LoadedModule
+from rawcuda.core.ordering.streams import StreamLike
+from rawcuda.core.types.cxx import CxxType, read_parameter_list
 from rawcuda.ptx.names import source_name
+
+if TYPE_CHECKING:
+    from rawcuda.core.launch.accelerator import AcceleratedStubs
+    from rawcuda.core.launch.python_stub import PythonStubs
 
 
 class Kernel(ProcessBound):
     """A `__global__` function. It keeps its module alive."""
 
     def __init__(
-        self, program: Program, symbol: str, handle: int, stated: list[CxxType] | None = None
+        self, module: LoadedModule, symbol: str, handle: int, stated: list[CxxType] | None = None
     ) -> None:
         self.name = source_name(symbol).short
-        self._program = program
-        self._symbol = symbol
-        self._handle = handle
-        self._stated = stated
-        self._declaration = program.kernel_declaration(symbol)
-        required_block = self._declaration.directives.get("reqntid") if self._declaration else None
-        self._limits = KernelLimits(program, handle, required_block)
+        self._module, self._symbol, self._handle, self._stated = module, symbol, handle, stated
+        self._limits = KernelLimits(module, symbol, handle)
 
     @property
     def handle(self) -> int:
         """The `CUfunction`."""
-        self._program.hold()
+        self._module.acquire_lease()
         return self._handle
 
     @property
     def signature(self) -> str:
-        """The name and the parameters, in the most telling types that are known."""
-        return self._launcher.signature
+        """The kernel's name and the types that its arguments are checked against."""
+        return self._launcher.arguments.signature
 
     @property
     def attributes(self) -> Mapping[str, int]:
@@ -51,9 +51,11 @@ class Kernel(ProcessBound):
         return Attributes("CUfunction_attribute", "CU_FUNC_ATTRIBUTE_", self._limits.attribute)
 
     def typed(self, parameters: str) -> Kernel:
-        """This kernel, with its arguments checked against C++ types: `typed("float* x, size_t n")`."""
-        kernel = Kernel(self._program, self._symbol, self._handle, read_parameter_list(parameters))
-        kernel._launcher  # noqa: B018 (types that do not fit are refused now, not at the first launch)
+        """Return this kernel with its arguments checked against C++ types, as in `typed("float* x, size_t
+        n")`.
+        """
+        kernel = Kernel(self._module, self._symbol, self._handle, read_parameter_list(parameters))
+        kernel._launcher  # noqa: B018 (Types that do not fit are refused now, and not at the first launch.)
         return kernel
 
     def launch(
@@ -66,17 +68,20 @@ class Kernel(ProcessBound):
         elements: int | None = None,
         cooperative: bool = False,
         cluster: Dimensions | None = None,
+        strided: bool = False,
     ) -> None:
-        """Convert and check the arguments, and queue one run.
+        """Check and convert the arguments, and queue one run of the kernel.
 
-        `elements` stands in for `grid`, with at least a thread for each; `block` is then optional.
+        `elements` takes the place of `grid`, and gives at least one thread for each; `block` is then
+        optional. `stream="current"` is the current stream of the library whose arrays are the arguments. With
+        `strided`, any view is accepted, and the kernel gets the address of its first element.
         """
-        # The unrolled function takes the same arguments, and from now on stands in for this method.
-        launch = vars(self).setdefault("launch", self._factories.one_shot())
-        launch.__qualname__, launch.__doc__ = f"{self.name}.launch", self.signature
-        options = {"elements": elements, "cooperative": cooperative, "cluster": cluster}
-        given = {name: value for name, value in options.items() if value is not None and value is not False}
-        launch(*args, grid=grid, block=block, shared_bytes=shared_bytes, stream=stream, **given)
+        # The stub takes the same arguments, and from now on it stands in for this method.
+        if "launch" not in vars(self):
+            vars(self)["launch"] = self._stubs.one_shot(f"{self.name}.launch")
+        options = {"grid": grid, "block": block, "shared_bytes": shared_bytes, "elements": elements}
+        rare = {"cooperative": cooperative, "cluster": cluster} if cooperative or cluster is not None else {}
+        vars(self)["launch"](*args, stream=stream, strided=strided, **options, **rare)
 
     def prepare(
         self,
@@ -88,78 +93,47 @@ class Kernel(ProcessBound):
         elements: int | None = None,
         cooperative: bool = False,
         cluster: Dimensions | None = None,
+        strided: bool = False,
     ) -> Callable[..., None]:
-        """A function that takes the kernel's arguments and launches it, at the least cost.
+        """Return a function that takes the kernel's arguments and launches it, at the least cost.
 
-        Any number of threads may call it. It does not notice a reset of the context by another library.
+        The options are those of `launch`. Any number of threads may call the function. Unlike `launch`, it
+        does not notice that another library has reset the context.
         """
-        queue = queue_for(self._program, stream)
-        with Submission(queue, self._program):
-            config = self._limits.configure(
-                queue.stream, grid, block, shared_bytes, elements, cooperative, cluster
-            )
-            if config is None:
-                return partial(self._launcher.check_only, queue)
-            self._launcher.check_geometry(config)
-        launch = self._factories.prepared(config, queue)
-        launch.__name__ = launch.__qualname__ = self.name
-        launch.__doc__ = self.signature
-        return launch
+        launch = self._launcher.prepare(
+            grid=grid,
+            block=block,
+            shared_bytes=shared_bytes,
+            stream=stream,
+            elements=elements,
+            cooperative=cooperative,
+            cluster=cluster,
+            strided=strided,
+        )
+        if isinstance(launch.target, Resource):
+            launch.target.acquire_lease()
+        return self._stubs.prepared(launch, self.name) if launch.config else launch.run
 
     def occupancy(self, block: Dimensions, *, shared_bytes: int = 0) -> int:
-        """How many such blocks each multiprocessor can run at once."""
+        """Return how many such blocks each multiprocessor can run at once."""
         return self._limits.occupancy(block, shared_bytes)
 
     def best_block(self, *, shared_bytes: int = 0) -> int:
-        """The number of threads in a block that fills the device best."""
+        """Return the number of threads in a block that fills the device best, or the required number."""
         return self._limits.best_block(shared_bytes)
 
     def __repr__(self) -> str:
-        return f"<{'closed ' if self._program.fate else ''}Kernel {self.name} of {self._program.name}>"
+        return f"<{'closed ' if self._module.closed_reason else ''}Kernel {self.name} of {self._module.name}>"
 
     @cached_property
-    def _factories(self) -> Factories:
-        return self._launcher.compile()
+    def _stubs(self) -> AcceleratedStubs | PythonStubs:
+        from rawcuda.core.launch.accelerator import stubs_for
+
+        return stubs_for(self._launcher)
 
     @cached_property
     def _launcher(self) -> Launcher:
-        return Launcher(self._program, self._handle, self.name, self._parameters(), self._limits)
-
-    def _parameters(self) -> list[Parameter]:
-        mangled = source_name(self._symbol).parameters
-        types = self._stated if self._stated is not None or mangled is None else [*map(read_type, mangled)]
-        declared = self._declaration.parameters if self._declaration else None
-        sizes = self._sizes(declared, types)
-        if types is not None and (misfit := _misfit(types, sizes, declared)):
-            if self._stated is not None:
-                raise ArgumentError(f"the stated types do not fit {self.name}: {misfit}")
-            types = None  # compiled where `long` has another size, say
-        return [
-            parameter_for(nbytes, declared[index] if declared else None, types[index] if types else None)
-            for index, nbytes in enumerate(sizes)
-        ]
-
-    def _sizes(self, declared: tuple[Declared, ...] | None, types: list[CxxType] | None) -> list[int]:
-        if declared is not None:
-            return [parameter.nbytes for parameter in declared]
-        if (sizes := self._program.parameter_sizes(self._handle)) is not None:
-            return sizes
-        if types is not None and all(cxx.nbytes for cxx in types):
-            return [cxx.nbytes or 0 for cxx in types]
-        raise DriverError(
-            f"the parameter sizes of {self.name} are unknown: only a driver for CUDA 12.4 or later reads "
-            "them from a cubin. Load PTX, or state them with kernel.typed()"
+        parameters = parameters_of(self._module, self._symbol, self._handle, self._stated)
+        return Launcher(
+            self._module, self._handle, ArgumentLayout(self._module, self.name, parameters), self._limits
         )
-
-
-def _misfit(types: list[CxxType], sizes: list[int], declared: tuple[Declared, ...] | None) -> str | None:
-    if len(types) != len(sizes):
-        return f"it has {counted(len(sizes), 'parameter')}, not {len(types)}"
-    for index, (cxx, nbytes) in enumerate(zip(types, sizes, strict=True)):
-        if cxx.nbytes not in (None, nbytes):
-            return f"parameter {index + 1} has {counted(nbytes, 'byte')}, but {cxx.text} has {cxx.nbytes}"
-        if declared and cxx.nbytes and not cxx.lanes and declared[index].type[0] in "usf":
-            is_float = not cxx.stars and cxx.scalar is not None and cxx.scalar.kind == "f"
-            if is_float != (declared[index].type[0] == "f") and nbytes > 2:
-                return f"parameter {index + 1} is .{declared[index].type}, which {cxx.text} is not"
-    return None

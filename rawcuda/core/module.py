@@ -6,12 +6,13 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import TypeVar
 
-from rawcuda.core.image import Binary
-from rawcuda.core.jit import JitOptions
+from rawcuda.core.global_variable import Global
 from rawcuda.core.kernel import Kernel
-from rawcuda.core.lifetime import Owner, Resource
-from rawcuda.core.program import Program
-from rawcuda.core.symbol import Global
+from rawcuda.core.lifetime.closeable import Closeable, closed_on_error
+from rawcuda.core.lifetime.resource import Resource
+from rawcuda.core.loading.image import Binary
+from rawcuda.core.loading.jit import JitOptions
+from rawcuda.core.loading.loaded_module import LoadedModule
 from rawcuda.errors import ImageError, SymbolError
 from rawcuda.ptx.names import SymbolTable
 from rawcuda.ptx.source import Source
@@ -19,7 +20,7 @@ from rawcuda.ptx.source import Source
 _Member = TypeVar("_Member")
 
 
-class Module(Owner[Program]):
+class Module(Closeable[LoadedModule]):
     """A loaded image. Each load has its own set of globals.
 
     `kernels` and `globals` take a mangled name, or as much of the source name as is unambiguous.
@@ -30,35 +31,40 @@ class Module(Owner[Program]):
     def __init__(
         self, context: Resource, image: Source | Binary, options: JitOptions, cubin: bytes | None = None
     ) -> None:
-        self._resource = Program(context, image, options)
+        self._resource = LoadedModule(context, image, options)
         self._cubin = cubin
-        with self._closed_on_error():
+        with closed_on_error(self):
             self._resource.read_description()
         self._kernels = _Kernels(self._resource)
         self._globals = _Globals(self._resource)
 
     @property
     def kernels(self) -> Mapping[str, Kernel]:
+        """The module's `__global__` functions, by name."""
         return self._kernels
 
     @property
     def globals(self) -> Mapping[str, Global]:
+        """The module's `__device__`, `__constant__` and `__managed__` variables, by name."""
         return self._globals
 
     @property
     def log(self) -> str:
-        """What the JIT said. It says nothing when the driver has the result in its cache."""
+        """The JIT compiler's log. It is empty when the driver found the result in its cache."""
         return self._resource.log
 
     @property
     def cubin(self) -> bytes | None:
-        """What `ctx.link` made, which `ctx.load` takes with no need for the JIT. None if this was loaded."""
+        """The cubin that `ctx.link` made, which `ctx.load` takes without the JIT.
+
+        It is None for a loaded module.
+        """
         return self._cubin
 
     @property
     def handle(self) -> int:
         """The `CUmodule`."""
-        self._hold()
+        self._acquire_lease()
         return self._resource.handle
 
     def _summary(self) -> str:
@@ -66,24 +72,24 @@ class Module(Owner[Program]):
 
 
 class _Members(Mapping[str, _Member]):
-    """Makes each member when it is first asked for."""
+    """The mapping of a module's kernels or globals. It makes each member when that is first asked for."""
 
     noun: str
 
-    def __init__(self, program: Program) -> None:
-        self._program = program
+    def __init__(self, module: LoadedModule) -> None:
+        self._module = module
         self._by_name: dict[str, _Member] = {}
         self._by_symbol: dict[str, _Member] = {}
         self._table: SymbolTable[None] | None = None
 
     def __getitem__(self, name: str) -> _Member:
-        self._program.hold()
+        self._module.acquire_lease()
         if not isinstance(name, str) or name not in self._by_name:
             symbol = self._symbol_for(name)
             if symbol not in self._by_symbol:
                 member = self._make(symbol)
                 if member is None:
-                    raise SymbolError(f"the driver finds no {self.noun} {name!r} in {self._program.name}")
+                    raise SymbolError(f"the driver finds no {self.noun} {name!r} in {self._module.name}")
                 self._by_symbol.setdefault(symbol, member)
             self._by_name[name] = self._by_symbol[symbol]
         return self._by_name[name]
@@ -95,26 +101,26 @@ class _Members(Mapping[str, _Member]):
         return len(self._listing())
 
     def __repr__(self) -> str:
-        table = None if self._program.fate else self._table_if_listed()
-        return f"<{self.noun}s of {self._program.name}>" if table is None else repr(table)
+        table = None if self._module.closed_reason else self._table_if_listed()
+        return f"<{self.noun}s of {self._module.name}>" if table is None else repr(table)
 
     def _symbol_for(self, name: str) -> str:
         table = self._table_if_listed()
         if table is None:
             return _mangled(str(name))
-        if not table.matches(name) and (other_meaning := _meaning(self._program, name, self.noun)):
-            raise SymbolError(f"{name!r} in {self._program.name} is {other_meaning}")
+        if not table.matches(name) and (other_meaning := _meaning(self._module, name, self.noun)):
+            raise SymbolError(f"{name!r} in {self._module.name} is {other_meaning}")
         return table.symbol_for(name)
 
     def _table_if_listed(self) -> SymbolTable[None] | None:
         if self._table is None and (symbols := self._symbols()) is not None:
-            self._table = SymbolTable(self.noun, self._program.name, dict.fromkeys(symbols))
+            self._table = SymbolTable(self.noun, self._module.name, dict.fromkeys(symbols))
         return self._table
 
     def _listing(self) -> SymbolTable[None]:
         if (table := self._table_if_listed()) is None:
             raise ImageError(
-                f"{self._program.name} holds no uncompressed cubin, so its {self.noun}s cannot be listed; "
+                f"{self._module.name} holds no uncompressed cubin, so its {self.noun}s cannot be listed; "
                 "ask for one by its full name"
             )
         return table
@@ -130,32 +136,32 @@ class _Kernels(_Members[Kernel]):
     noun = "kernel"
 
     def _symbols(self) -> list[str] | None:
-        return self._program.kernel_symbols()
+        return self._module.kernel_symbols()
 
     def _make(self, symbol: str) -> Kernel | None:
-        handle = self._program.function(symbol)
-        return Kernel(self._program, symbol, handle) if handle else None
+        handle = self._module.find_function(symbol)
+        return Kernel(self._module, symbol, handle) if handle else None
 
 
 class _Globals(_Members[Global]):
     noun = "global"
 
     def _symbols(self) -> list[str] | None:
-        return list(self._program.placed) if self._program.lists_globals else None
+        return list(self._module.symbols) if self._module.lists_globals else None
 
     def _make(self, symbol: str) -> Global | None:
-        placed = self._program.placed
-        place = placed.get(symbol) or self._program.place(symbol)
-        return Global(self._program, placed.setdefault(symbol, place)) if place else None
+        symbols = self._module.symbols
+        place = symbols.get(symbol) or self._module.find_global(symbol)
+        return Global(self._module, symbols.setdefault(symbol, place)) if place else None
 
 
-def _meaning(program: Program, name: str, wanted: str) -> str | None:
-    """What a name is, when it is not the kind of thing that was asked for."""
-    described = program.description
-    kernels = SymbolTable("kernel", program.name, dict.fromkeys(program.kernel_symbols() or ()))
+def _meaning(module: LoadedModule, name: str, wanted: str) -> str | None:
+    """Say what a name means in a module, for a name that is not the `wanted` kind of thing."""
+    described = module.description
+    kernels = SymbolTable("kernel", module.name, dict.fromkeys(module.kernel_symbols() or ()))
     if wanted == "global" and kernels.matches(name):
         return "a kernel, not a global; look in .kernels"
-    if SymbolTable("global", program.name, program.placed).matches(name):
+    if SymbolTable("global", module.name, module.symbols).matches(name):
         return "a global, not a kernel; look in .globals"
     if described and name in described.functions:
         return "a __device__ function, which only a kernel can call"
@@ -168,7 +174,7 @@ def _meaning(program: Program, name: str, wanted: str) -> str | None:
 
 
 def _mangled(name: str) -> str:
-    """The symbol of `a::b`, for an image whose symbols cannot be listed."""
+    """Return the symbol of a variable such as `a::b`, for an image whose symbols cannot be listed."""
     if not re.fullmatch(r"\w+(::\w+)+", name):
         return name
     return f"_ZN{''.join(f'{len(part)}{part}' for part in name.split('::'))}E"

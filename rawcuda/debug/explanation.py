@@ -15,10 +15,9 @@ import numpy as np
 from rawcuda import raw
 from rawcuda.core.buffer import Buffer
 from rawcuda.core.context import BaseContext
-from rawcuda.core.lifetime import ProcessBound
-from rawcuda.core.pointers import may_hold_pointers
-from rawcuda.core.symbol import Global
-from rawcuda.core.values import kind_of, unwrapped
+from rawcuda.core.extension import ProcessBound
+from rawcuda.core.global_variable import Global
+from rawcuda.core.types.numbers import unwrapped
 from rawcuda.debug import inventory
 from rawcuda.debug.extents import extents, names_memory
 from rawcuda.debug.identify import Finding, Survey, of_item
@@ -27,6 +26,7 @@ from rawcuda.raw import loader
 from rawcuda.raw.arguments import reader
 from rawcuda.raw.declare import Declaration
 from rawcuda.spans import BEYOND_ANY_MEMORY
+from rawcuda.text import describe
 
 
 @dataclass(frozen=True, repr=False)
@@ -70,7 +70,7 @@ def explain_for(value: object, apis: Sequence[raw.Api]) -> Explanation:
     try:
         return _explained(value, apis)
     except Exception as error:  # a foreign object's properties can raise anything
-        return Explanation("other", f"{kind_of(value)} cannot be explained: {type(error).__name__}: {error}")
+        return Explanation("other", f"{describe(value)} cannot be explained: {type(error).__name__}: {error}")
 
 
 def about_call(api: raw.Api, declaration: Declaration, arguments: Sequence[object]) -> str:
@@ -103,14 +103,14 @@ def _of_ours(value: Buffer | Global) -> Explanation:
     memory, address = (
         (value._resource, value._address)
         if isinstance(value, Buffer)
-        else (value._memory, value._place.address)
+        else (value._allocation, value._place.address)
     )
-    if fate := (value._fate if isinstance(value, Buffer) else memory.fate):
-        kind = "freed" if memory.fate else "other"
+    if fate := (value._closed_reason if isinstance(value, Buffer) else memory.closed_reason):
+        kind = "freed" if memory.closed_reason else "other"
         return Explanation(kind, f"{value!r} {fate}", address, memory.address, memory.nbytes)
     found = of_item(inventory.item_for(memory), address, min(memory.address + memory.nbytes - address, 1))
     text = f"{value!r} {found}"
-    if isinstance(value, Global) and value.nbytes == 8 and may_hold_pointers(value._place):
+    if isinstance(value, Global) and value.nbytes == 8 and value._place.may_hold_pointers:
         with contextlib.suppress(Error):
             stored = int(value.read(np.uint64))
             text += f". What it holds, {stored:#x}, {Survey([memory.state.cu]).identify(stored)}"
@@ -137,15 +137,15 @@ def _number_in(value: Any) -> tuple[str, int | None]:
         value = ctypes.cast(value, ctypes.c_void_p)
     value = unwrapped(value)
     if isinstance(value, float | np.floating):
-        return _number_in(int(value)) if float(value).is_integer() else (kind_of(value), None)
+        return _number_in(int(value)) if float(value).is_integer() else (describe(value), None)
     if (address := _data_address(value)) is not None:
-        return f"the data of {kind_of(value)}, at {address:#x},", address
+        return f"the data of {describe(value)}, at {address:#x},", address
     if not isinstance(value, bool) and (hasattr(value, "__index__") or hasattr(value, "getPtr")):
         number = operator.index(value) if hasattr(value, "__index__") else int(value)
         if -(2**63) <= number < 2**64:
             may_be_address = 0 <= number < BEYOND_ANY_MEMORY
             return f"{number:#x}" if may_be_address else f"{number} ({number % 2**64:#x})", number
-    return kind_of(value), None
+    return describe(value), None
 
 
 def _parsed(text: str) -> Iterator[float]:

@@ -10,6 +10,7 @@ from typing import NamedTuple
 from rawcuda import raw
 from rawcuda.debug import inventory, stories
 from rawcuda.debug.inventory import Item
+from rawcuda.debug.mode.debugger import Debugger
 from rawcuda.debug.mode.ledger import Block, Ledger
 from rawcuda.debug.outside import Known, host_mapping, known_to_driver
 from rawcuda.errors import Error
@@ -49,7 +50,9 @@ class Survey:
         self._apis = [api for api in apis if api.supports("cuPointerGetAttribute")]
         self._items = [item for state in inventory.states_of(apis) for item in inventory.items(state)]
         self._ledgers: list[Ledger] = [
-            api.driver._monitor.ledger for api in apis if hasattr(api.driver, "_monitor")
+            debugger._monitor.ledger
+            for api in apis
+            if isinstance(debugger := api.capabilities.debugger, Debugger)
         ]
 
     def identify(self, address: int, nbytes: int = 1, *, was_float32: bool = False) -> Finding:
@@ -111,7 +114,7 @@ def of_item(item: Item, address: int, nbytes: int) -> Finding:
     memory, predicate = item.memory, item.relation_to(address, nbytes)
     if memory and memory.read_only:
         predicate += ", read-only"
-    if memory and memory.made_at and not memory.is_global:
+    if memory and memory.made_at and not memory.source.is_part_of_parent:
         predicate += f", made at {memory.made_at}"
     holders = tuple(inventory.holders(memory)) if memory else ()
     return Finding(item.kind, predicate, item, item.state.device.ordinal, item.state.id, holders)

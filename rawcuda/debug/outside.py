@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from rawcuda import raw
-from rawcuda.core.allocation import memory_kind, pointer_attribute
+from rawcuda.core.extension import memory_kind, pointer_attribute
 from rawcuda.spans import Span
 
 _LABELS = {"device": "device memory", "managed": "managed memory", "pinned": "pinned host memory"}

@@ -9,11 +9,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from rawcuda import raw
-from rawcuda.core import virtual
 from rawcuda.core.buffer import Buffer
-from rawcuda.core.collector import collect
 from rawcuda.core.device import Device
-from rawcuda.core.state import ContextState
+from rawcuda.core.extension import ContextState, MemorySource, collect, virtual
 from rawcuda.errors import AddressError, ArgumentError
 from rawcuda.keeper.connection import Connection
 from rawcuda.keeper.entry import Entry
@@ -33,8 +31,10 @@ _mappings: dict[tuple[raw.Api, int], _SharedMapping] = {}
 _lock = threading.RLock()
 
 
-class Attachment:
-    """One hold on an entry, together with its mapping. It is the `Origin` of one allocation."""
+class Attachment(MemorySource):
+    """One hold on an entry, together with its mapping. It is the source of one allocation."""
+
+    kind = "kept"
 
     def __init__(
         self,
@@ -78,9 +78,9 @@ class Attachment:
                 self._shared.mapping.close()
         self.connection.release(self._hold)
 
-    def open_to(self, device: Device) -> None:
+    def grant_access(self, home: ContextState, peer: ContextState) -> None:
         """Give a peer device access to the mapping."""
-        self._shared.mapping.open_to(device)
+        self._shared.mapping.grant_access(peer.device)
 
     def reduce(self, buffer: Buffer) -> tuple[Any, ...]:
         """Return what `__reduce__` should for a buffer or view over this entry."""

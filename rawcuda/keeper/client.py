@@ -9,19 +9,25 @@ from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from typing import TYPE_CHECKING, Any, cast
 
-from rawcuda.core import virtual, waiting
-from rawcuda.core.allocation import Allocation, no_room, with_room
 from rawcuda.core.buffer import Buffer
-from rawcuda.core.collector import collect
 from rawcuda.core.context import BaseContext
-from rawcuda.core.layout import Layout, Order, ShapeLike
-from rawcuda.core.values import kind_of
-from rawcuda.errors import ArgumentError, CudaError, SymbolError
+from rawcuda.core.extension import (
+    Allocation,
+    collect,
+    out_of_memory_error,
+    raise_callback_error,
+    retry_after_oom,
+    virtual,
+    wait_for_our_work,
+)
+from rawcuda.core.types.layout import Layout, Order, ShapeLike
+from rawcuda.errors import ArgumentError, CudaError, SymbolError, reworded
 from rawcuda.keeper import payload
 from rawcuda.keeper.attachment import Attachment
 from rawcuda.keeper.connection import Connection, check_descriptors_arrived, connect, descriptors, listing
 from rawcuda.keeper.entry import Entry, checked_name, dtype_text, find_device, layout_of
 from rawcuda.keeper.startup import os_errors, socket_path
+from rawcuda.text import describe
 from rawcuda.trees import portable
 from rawcuda.trees.atlas import Atlas
 from rawcuda.trees.tree import plant
@@ -40,9 +46,9 @@ class Keeper:
 
     def __init__(self, ctx: BaseContext, *, path: str | os.PathLike[str] | None = None) -> None:
         if not isinstance(ctx, BaseContext):
-            raise ArgumentError(f"Keeper takes a Context, got {kind_of(ctx)}")
+            raise ArgumentError(f"Keeper takes a Context, got {describe(ctx)}")
         self._ctx, self._context = ctx, ctx._resource
-        with self._context.use():
+        with self._context.activated():
             self._connection = connect(path)
 
     def put(self, name: str, value: object, *, replace: bool = False, order: Order | None = None) -> None:
@@ -105,13 +111,13 @@ class Keeper:
         with descriptors() as to_send:
             buffer, hold = self._reserve(name, layout, tree_layout, replace, to_send)
             with buffer:
-                lease = buffer._hold()  # This keeps the memory even if the block closes its buffer.
+                lease = buffer._acquire_lease()  # This keeps the memory even if the block closes its buffer.
                 try:
                     yield buffer
                     if tree_layout:
                         to_send.append(self._unnamed_file(portable.dump(tree_layout)))
                     self._wait_for_queued_work()
-                    waiting.raise_callback_error(self._context.state)
+                    raise_callback_error(self._context.state)
                     self._connection.ask("publish", hold=hold, sent=to_send)
                 finally:
                     del lease
@@ -121,8 +127,8 @@ class Keeper:
 
         cuCtxSynchronize would invalidate a graph capture that another library has in progress.
         """
-        with self._context.use():
-            waiting.for_streams(self._context.state, default_too=True)
+        with self._context.activated():
+            wait_for_our_work(self._context.state, default_too=True)
 
     def _reserve(
         self, name: str, layout: Layout, tree_layout: Atlas | None, replace: bool, to_send: list[int]
@@ -135,22 +141,24 @@ class Keeper:
         device, root = state.device, tree_layout.root.layout if tree_layout else layout
 
         def create_memory() -> int:
-            handle = with_room(state, layout, partial(virtual.create, device, mapped_bytes, shareable=True))
+            handle = retry_after_oom(
+                state, layout, partial(virtual.create, device, mapped_bytes, shareable=True)
+            )
             try:
                 to_send.append(virtual.to_descriptor(device, handle))
             except CudaError as error:
                 state.cu.unchecked.cuMemRelease(handle)
                 advice = "The export needs a free file descriptor; see `ulimit -n`"
-                raise error._reworded(f"{error}. {advice}") from None
+                raise reworded(error, f"{error}. {advice}") from None
             return handle
 
-        with self._context.use():
+        with self._context.activated():
             collect(state)
             state.refuse_in_capture("allocate")
             granularity = virtual.granularity(device, shareable=True)
             mapped_bytes = max(-(-layout.nbytes // granularity), 1) * granularity
             if mapped_bytes > device.total_bytes:
-                raise no_room(state, layout)
+                raise out_of_memory_error(state, layout)
             with connection.new_hold() as hold:
                 reply = connection.ask(
                     "reserve",
@@ -168,7 +176,7 @@ class Keeper:
                 )
                 entry = cast(Entry, reply)
                 origin = Attachment(connection, hold, entry, state, create_memory, read_only=False)
-            return Buffer(Allocation(self._context, entry["address"], layout, origin=origin)), hold
+            return Buffer(Allocation(self._context, entry["address"], layout, origin)), hold
 
     def _unnamed_file(self, data: bytes) -> int:
         """Write a tree's layout to a temporary file and return its descriptor.
@@ -190,7 +198,7 @@ def attach(
     """
     context = ctx._resource
     state = context.state
-    with context.use(), descriptors() as received:
+    with context.activated(), descriptors() as received:
         collect(state)
         with connection.new_hold() as hold:
             reply = connection.ask(
@@ -208,7 +216,7 @@ def attach(
             layout = Layout.packed(tree_layout.nbytes, "uint8") if tree_layout else layout_of(entry)
             import_memory = partial(virtual.from_descriptor, state.device, received[0])
             origin = Attachment(connection, hold, entry, state, import_memory, read_only)
-        memory = Allocation(context, entry["address"], layout, origin=origin, read_only=read_only)
+        memory = Allocation(context, entry["address"], layout, origin, read_only=read_only)
         return plant(memory, tree_layout, []) if tree_layout else Buffer(memory)
 
 

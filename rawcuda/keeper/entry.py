@@ -6,10 +6,11 @@ from typing import Literal, TypedDict
 
 from rawcuda import raw
 from rawcuda.core.device import Device, devices
-from rawcuda.core.layout import Layout, Order
-from rawcuda.core.values import dtype_from_text, dtype_to_text, kind_of
+from rawcuda.core.types.dtypes import dtype_from_text, dtype_to_text
+from rawcuda.core.types.layout import Layout, Order
 from rawcuda.errors import ArgumentError, KeeperError
 from rawcuda.keeper.keeperd import wire
+from rawcuda.text import describe
 
 
 class Entry(TypedDict):
@@ -54,7 +55,7 @@ def find_device(name: str, uuid: str, driver: str | raw.Driver | None) -> Device
 def checked_name(name: object) -> str:
     """Return the name if an entry can have it, and raise ArgumentError otherwise."""
     if not isinstance(name, str) or not 0 < len(name) <= wire.MAX_NAME_LENGTH:
-        found = f"{len(name):,} characters" if isinstance(name, str) else kind_of(name)
+        found = f"{len(name):,} characters" if isinstance(name, str) else describe(name)
         raise ArgumentError(
             f"an entry's name must be a str of 1 to {wire.MAX_NAME_LENGTH} characters, got {found}"
         )

@@ -11,12 +11,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from rawcuda.core import transfer
-from rawcuda.core.buffer import Buffer, ours
-from rawcuda.core.layout import Layout, Order
-from rawcuda.core.lifetime import Resource
-from rawcuda.core.transfer import Region
-from rawcuda.core.values import blame, typed_array
+from rawcuda.core.buffer import Buffer
+from rawcuda.core.extension import Resource, as_buffer_if_foreign, read_region
+from rawcuda.core.types.conversion import typed_array
+from rawcuda.core.types.layout import Layout, Order
+from rawcuda.core.types.numbers import error_prefix
 from rawcuda.errors import ArgumentError
 from rawcuda.trees import paths
 from rawcuda.trees.atlas import Atlas
@@ -36,10 +35,10 @@ class Payload(NamedTuple):
 
 def prepare(value: object, context: Resource, order: Order | None) -> Payload:
     """Check and measure an array, a buffer, a tree or a host structure. Raise ArgumentError for the rest."""
-    with blame("put"):
-        value = ours(context, value)
+    with error_prefix("put"):
+        value = as_buffer_if_foreign(context, value)
     if isinstance(value, Buffer):
-        with blame("put"):
+        with error_prefix("put"):
             value._check_context(context.state)
         if isinstance(value, Tree):
             return _from_device_tree(value)
@@ -47,7 +46,7 @@ def prepare(value: object, context: Resource, order: Order | None) -> Payload:
         return Payload(layout, None, lambda target: target.copy_from(value))
     if isinstance(value, list | tuple | Struct):
         return _from_host_structure(value, context)
-    with blame("put"):
+    with error_prefix("put"):
         array = typed_array(value)
     layout = Layout.packed(array.shape, array.dtype, order or "C")
     return Payload(layout, None, lambda target: target.write(array))
@@ -65,8 +64,7 @@ def _from_host_structure(root: object, context: Resource) -> Payload:
 def _from_device_tree(tree: Tree) -> Payload:
     """Copy the tree's bytes and relocate its pointers, so that what kernels did to them is kept exactly."""
     memory, tree_layout = tree._resource, tree._contents.atlas
-    with tree._use():
-        block = transfer.read(memory.state, Region(memory.address, memory.layout))
+    block = read_region(memory, memory.region)
     words, slots = block[: len(block) // 8 * 8].view(np.uint64), tree_layout.pointer_slots() // 8
     slots = slots[words[slots] != 0]
     # The subtraction is unsigned, so a pointer below the block also gives an offset that is too large.

@@ -10,9 +10,7 @@ from typing import Any
 
 from rawcuda.context import shared_context
 from rawcuda.core.buffer import Buffer
-from rawcuda.core.layout import Layout
-from rawcuda.core.transfer import Region
-from rawcuda.core.values import dtype_from_text, dtype_to_text
+from rawcuda.core.types.layout import Layout, Region
 from rawcuda.errors import ArgumentError
 from rawcuda.keeper.attachment import Attachment
 from rawcuda.keeper.client import attach
@@ -38,14 +36,7 @@ def reduce(attachment: Attachment, buffer: Buffer) -> tuple[Any, ...]:
     if isinstance(buffer, Tree) and buffer._is_view:
         reference["node"] = buffer._atlas.place_of(buffer._node), buffer._path
     elif buffer._is_view:
-        layout = buffer._layout
-        reference["view"] = (
-            buffer._address,
-            layout.shape,
-            layout.strides,
-            dtype_to_text(layout.dtype),
-            layout.order,
-        )
+        reference["view"] = buffer._address, *buffer._layout.to_json()[:4]  # Format 1 has no pitched rows.
     return restore, (FORMAT, reference)
 
 
@@ -62,6 +53,6 @@ def restore(version: int, reference: dict[str, Any]) -> Buffer:
         (group, *place), path = reference["node"]
         return Tree(whole._resource, whole._atlas, Node(whole._atlas.groups[group], *place), path)
     if "view" in reference:
-        address, shape, strides, dtype, order = reference["view"]
-        return whole._part(Region(address, Layout(shape, strides, dtype_from_text(dtype), order)))
+        address, *layout = reference["view"]
+        return whole._view(Region(address, Layout.from_json(layout)))
     return whole

@@ -11,7 +11,7 @@ from typing import NamedTuple, TypeVar
 from rawcuda.errors import SymbolError
 
 _Symbol = TypeVar("_Symbol")
-_MOST_LISTED = 8
+_MAX_LISTED = 8
 _WHY_ABSENT = {
     "global": ". A compiler may drop a variable that is static, const or unused",
     "kernel": ". A template is compiled only for the instances that the source asks for",
@@ -19,8 +19,10 @@ _WHY_ABSENT = {
 
 
 class SourceName(NamedTuple):
-    short: str  # sim::step<float>
-    parameters: tuple[str, ...] | None  # ("float*", "int"), where the symbol says
+    """A symbol's name in the source, such as `sim::step<float>`, and its parameter types if known."""
+
+    short: str
+    parameters: tuple[str, ...] | None
 
     @property
     def full(self) -> str:
@@ -29,7 +31,7 @@ class SourceName(NamedTuple):
 
 @lru_cache(maxsize=4096)
 def source_name(symbol: str) -> SourceName:
-    """Demangle, and drop what the compiler adds to keep `static` names apart."""
+    """Demangle a symbol, and drop the prefixes that the compiler adds to keep `static` names apart."""
     if prefix := re.match(r"__nv_static_(\d{1,4})_", symbol):
         symbol = symbol[prefix.end() + int(prefix[1]) + 1 :] or symbol
     if not symbol.startswith("_Z"):
@@ -40,15 +42,30 @@ def source_name(symbol: str) -> SourceName:
         parts = demangle.signature(symbol, language="itanium")
     except demangle.DemanglingError:
         return SourceName(symbol, None)
+    name = re.sub(r"_INTERNAL_\w+::|\(anonymous namespace\)::", "", parts.qualified_name)
+    if parts.parameters is None:
+        return SourceName(name, None)
+    # The demangler gives all the types of a parameter pack as one item.
     return SourceName(
-        re.sub(r"_INTERNAL_\w+::|\(anonymous namespace\)::", "", parts.qualified_name), parts.parameters
+        name, tuple(each for item in parts.parameters if item for each in split_parameters(item) or [item])
     )
 
 
-class SymbolTable(Mapping[str, _Symbol]):
-    """Symbols by mangled name, or by as much of the source name as tells one from the rest.
+def split_parameters(text: str) -> list[str] | None:
+    """Split a C++ parameter list at its outermost commas. Return None if its brackets do not balance."""
+    pieces, depth, start = [], 0, 0
+    for mark in re.finditer(r"[<(\[\])>,]|$", text):
+        depth += (mark[0] in ("<", "(", "[")) - (mark[0] in (">", ")", "]"))
+        if mark[0] in (",", "") and not depth:
+            pieces.append(text[start : mark.start()].strip())
+            start = mark.end()
+    return None if depth else pieces
 
-    Its keys are source names.
+
+class SymbolTable(Mapping[str, _Symbol]):
+    """A mapping that finds a symbol by its mangled name, or by any unambiguous part of its source name.
+
+    Iterating over it gives source names.
     """
 
     def __init__(self, noun: str, owner: str, symbols: Mapping[str, _Symbol]) -> None:
@@ -72,7 +89,7 @@ class SymbolTable(Mapping[str, _Symbol]):
         return f"<{self.noun}s of {self.owner}: {_listed(list(self)) or 'none'}>"
 
     def matches(self, name: object) -> list[str]:
-        """The symbols that a name may mean."""
+        """Return the symbols that a name may mean."""
         if not isinstance(name, str):
             return []
         if name in self.by_symbol:
@@ -81,6 +98,7 @@ class SymbolTable(Mapping[str, _Symbol]):
         return whole.get(_squeezed(name)) or partial.get(_squeezed(name), [])
 
     def symbol_for(self, name: str) -> str:
+        """Return the one symbol that a name means. Raises SymbolError if there is none, or more than one."""
         match self.matches(name):
             case [symbol]:
                 return symbol
@@ -96,7 +114,7 @@ class SymbolTable(Mapping[str, _Symbol]):
 
     @cached_property
     def _spellings(self) -> tuple[dict[str, list[str]], dict[str, list[str]]]:
-        """Symbols by whole source name, and by that name less outer scopes or template arguments."""
+        """Two indexes of the symbols: by whole name, and without outer scopes or template arguments."""
         whole, partial = defaultdict(list), defaultdict(list)
         for symbol in self.by_symbol:
             name = source_name(symbol)
@@ -129,7 +147,7 @@ def _without_templates(name: str) -> str:
 
 
 def _tails(name: str) -> Iterator[str]:
-    """`a::b::f`, `b::f` and `f`."""
+    """Yield a name with ever fewer outer scopes: `a::b::f`, `b::f` and `f`."""
     yield name
     depth = 0
     for mark in re.finditer(r"::|[<>()]", name):
@@ -139,5 +157,5 @@ def _tails(name: str) -> Iterator[str]:
 
 
 def _listed(names: list[str], separator: str = ", ") -> str:
-    more = f" and {len(names) - _MOST_LISTED} more" if len(names) > _MOST_LISTED else ""
-    return separator.join(map(repr, names[:_MOST_LISTED])) + more
+    more = f" and {len(names) - _MAX_LISTED} more" if len(names) > _MAX_LISTED else ""
+    return separator.join(map(repr, names[:_MAX_LISTED])) + more

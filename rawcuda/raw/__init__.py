@@ -10,6 +10,8 @@ Structs, handles, enums and constants are attributes of this module.
 import importlib
 from typing import TYPE_CHECKING
 
+from rawcuda.raw.capabilities import CAPABILITIES_SYMBOL as CAPABILITIES_SYMBOL
+from rawcuda.raw.capabilities import DriverCapabilities as DriverCapabilities
 from rawcuda.raw.generated import constants
 from rawcuda.raw.generated.constants import *  # noqa: F403
 from rawcuda.raw.loader import load as load
@@ -27,7 +29,8 @@ else:
 
     def __dir__() -> list[str]:
         lazy = (name for module in _lazy_modules() for name in module.__all__)
-        return ["load", *(name for name in vars(constants) if not name.startswith("_")), *lazy]
+        own = "load", "CAPABILITIES_SYMBOL", "DriverCapabilities"
+        return [*own, *(name for name in vars(constants) if not name.startswith("_")), *lazy]
 
     def __getattr__(name: str) -> object:
         if name == "__all__":

@@ -1,30 +1,33 @@
-"""A driver's functions as Python callables: checked, unchecked and bare."""
+"""A driver's functions as Python callables: checked and unchecked."""
 
 from __future__ import annotations
 
 import ctypes
 import operator
-from collections.abc import Callable, Container, Sequence
+from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import Any, Protocol
 
-from rawcuda.errors import ArgumentError, CudaError, DriverError, counted
+from rawcuda.errors import ArgumentError, DriverError
+from rawcuda.raw.capabilities import CAPABILITIES_SYMBOL, DriverCapabilities
 from rawcuda.raw.declare import Declaration
 from rawcuda.raw.failures import Failures
 from rawcuda.raw.generated.functions import Functions
+from rawcuda.text import counted
 
 __all__ = ["Api", "Driver"]
 
 
 class Driver(Protocol):
-    """A source of driver functions. All that rawcuda does goes through one."""
+    """A source of driver functions. Every call that rawcuda makes goes through one."""
 
     location: str
 
     def resolve(self, symbol: str, version: int, argtypes: Sequence[Any] | None) -> Callable[..., int] | None:
-        """The function as it was at that CUDA version, or None if this driver lacks it.
+        """Return the function as it was in that CUDA version, or None if this driver lacks it.
 
-        Without `argtypes`, every argument is a pointer that is ready to be passed.
+        If `argtypes` is None, the function's arguments need no conversion. rawcuda also asks for
+        `CAPABILITIES_SYMBOL`, which is not one of NVIDIA's; see `DriverCapabilities`.
         """
 
 
@@ -53,41 +56,37 @@ class Api(Functions[None]):
         self.cuDriverGetVersion(number)
         return _major_minor(number.value)
 
+    @cached_property
+    def capabilities(self) -> DriverCapabilities:
+        """What the driver declares that it can do beyond NVIDIA's C API."""
+        answers = [DriverCapabilities()]
+        report = self.driver.resolve(CAPABILITIES_SYMBOL, 0, None)
+        if report and report(answers):
+            raise DriverError(f"{self.driver.location} failed to report its capabilities")
+        return answers[-1]
+
     def supports(self, name: str) -> bool:
-        """Whether the driver has the function of this name."""
-        declaration = _declaration(name)
+        """Return whether the driver has the function of this name."""
+        declaration = self._declaration(name)
         return self.driver.resolve(declaration.symbol, declaration.version, None) is not None
 
     def __repr__(self) -> str:
         return f"<driver API of {self.driver.location}>"
 
     def _change_driver(self, driver: Driver) -> None:
-        """From now on, every function is bound anew, and from this driver."""
+        """Switch to another driver. Each function is resolved again at its next use."""
         self.driver = driver
+        vars(self).pop("capabilities", None)
         for table in (self, self.unchecked):
             for name in vars(table).keys() & vars(Functions).keys():
                 delattr(table, name)
 
-    def _bare(self, name: str) -> Callable[..., int]:
-        """An unchecked function without `argtypes`, which cost more than the call itself.
-
-        It takes only `byref` and `c_void_p.from_param` objects, bytes and None.
-        """
-        return self._resolve(_declaration(name), None)
-
-    def _succeeds(self, name: str, *arguments: object, unless: Container[int]) -> bool:
-        """Make a call for which the statuses in `unless` mean "no". Any other failure raises."""
-        status = getattr(self.unchecked, name)(*arguments)
-        if status and status not in unless:
-            raise self._error(name, arguments, status)
-        return not status
-
-    def _error(self, name: str, arguments: Sequence[object], status: int) -> CudaError:
-        """The exception for a status that an unchecked or bare call has just returned."""
-        return self._failures.describe(_declaration(name), arguments, status)
-
-    def _explain(self, address: object) -> str:
-        return self._failures.explainer.of_address(self, address)
+    @staticmethod
+    def _declaration(name: str) -> Declaration:
+        declaration = vars(Functions).get(name)
+        if not isinstance(declaration, Declaration):
+            raise ArgumentError(f"the driver API has no function {name!r}")
+        return declaration
 
     def _resolve(self, declaration: Declaration, argtypes: Sequence[Any] | None) -> Callable[..., int]:
         function = self.driver.resolve(declaration.symbol, declaration.version, argtypes)
@@ -109,8 +108,10 @@ class Api(Functions[None]):
             try:
                 status = function(*arguments)
             except ctypes.ArgumentError as error:
-                if any(map(_is_cuda_pythons, arguments)):
-                    return checked(*(int(value) if _is_cuda_pythons(value) else value for value in arguments))
+                if any(map(_is_cuda_python_handle, arguments)):
+                    return checked(
+                        *(int(value) if _is_cuda_python_handle(value) else value for value in arguments)
+                    )
                 raise ArgumentError(f"{_prototype(declaration)}: {error}") from None
             if status:
                 raise describe_failure(declaration, arguments, status)
@@ -123,20 +124,13 @@ class Api(Functions[None]):
     def _read_log(self) -> str:
         if not self.supports("cuLogsDumpToMemory"):
             return ""
-        text = ctypes.create_string_buffer(25600)  # the most that the driver keeps
+        text = ctypes.create_string_buffer(25600)  # The driver keeps no more than this.
         self.unchecked.cuLogsDumpToMemory(None, text, ctypes.c_size_t(len(text)), 0)
         return text.value.decode(errors="replace")
 
 
-def _declaration(name: str) -> Declaration:
-    declaration = vars(Functions).get(name)
-    if not isinstance(declaration, Declaration):
-        raise ArgumentError(f"the driver API has no function {name!r}")
-    return declaration
-
-
-def _is_cuda_pythons(value: object) -> bool:
-    """One of cuda.bindings' handles or device pointers."""
+def _is_cuda_python_handle(value: object) -> bool:
+    """Return whether a value is one of the handles or device pointers of cuda.bindings."""
     return hasattr(value, "getPtr") and hasattr(value, "__int__")
 
 
@@ -159,7 +153,7 @@ def _integer_limits(argtype: Any) -> range | None:
 def _check_arguments(
     declaration: Declaration, limits: list[range | None], arguments: tuple[Any, ...]
 ) -> None:
-    """Refuse what ctypes lets through: extra arguments, integers that it would cut, and text as a pointer."""
+    """Refuse what ctypes would accept: extra arguments, integers that it truncates, and str pointers."""
     if len(arguments) != len(limits):
         raise ArgumentError(
             f"{_prototype(declaration)} takes {counted(len(limits), 'argument')}, got {len(arguments)}"

@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from rawcuda.errors import DriverError
+from rawcuda.raw.capabilities import CAPABILITIES_SYMBOL
 from rawcuda.raw.failures import WITHOUT_A_GPU
 from rawcuda.raw.generated import constants
 
@@ -45,6 +46,8 @@ class Libcuda:
 
     def resolve(self, symbol: str, version: int, argtypes: Sequence[Any] | None) -> Callable[..., int] | None:
         """Return the function as it was in that CUDA version, or None if this driver lacks it."""
+        if symbol == CAPABILITIES_SYMBOL:
+            return None
         # An exported name would give the oldest version. The export `cuMemAlloc` has 32-bit addresses.
         address = ctypes.c_void_p()
         flags = ctypes.c_uint64(constants.CU_GET_PROC_ADDRESS_LEGACY_STREAM)

@@ -13,10 +13,11 @@ from typing import Any
 
 import numpy as np
 
-from rawcuda.core.layout import Layout, Order
-from rawcuda.core.values import Array, dtype_from_text, dtype_to_text
-from rawcuda.errors import ArgumentError, counted
+from rawcuda.core.types.dtypes import Array, dtype_from_text, dtype_to_text
+from rawcuda.core.types.layout import Layout, Order
+from rawcuda.errors import ArgumentError
 from rawcuda.server.framing import Message
+from rawcuda.text import counted
 
 
 def parse_dtype(text: Any) -> np.dtype[Any]:

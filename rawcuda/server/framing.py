@@ -11,7 +11,7 @@ from typing import IO, Any, NamedTuple
 
 import numpy as np
 
-from rawcuda.core.values import Array
+from rawcuda.core.types.dtypes import Array
 
 MAX_LINE_BYTES = 1 << 20
 MAX_DATA_BYTES = 1 << 38

@@ -10,10 +10,14 @@ from typing import Any, TypeVar
 import numpy as np
 
 import rawcuda
-from rawcuda.core.values import Array, array_of, blame
+from rawcuda.core.extension import api_of
+from rawcuda.core.types.conversion import array_of
+from rawcuda.core.types.dtypes import Array
+from rawcuda.core.types.numbers import error_prefix
 from rawcuda.errors import ArgumentError, ClosedError
 from rawcuda.keeper.entry import checked_name
 from rawcuda.nvrtc import image_at
+from rawcuda.raw.calls import has_faulted
 from rawcuda.server.conversions import (
     dtype_name,
     parse_data_dtype,
@@ -70,7 +74,7 @@ class Session:
     @property
     def has_faulted(self) -> bool:
         """Whether a kernel has faulted, after which only a new server can work."""
-        return self.has_context and bool(self.ctx.device._cu._failures.first_fault)
+        return self.has_context and has_faulted(api_of(self.ctx.device))
 
     @method
     def hello(self, version: int = VERSION, first_handle: int = 1) -> dict[str, Any]:
@@ -260,7 +264,7 @@ class Session:
             case {"buffer": handle}:
                 return self._find(handle, rawcuda.Buffer)
             case {"dtype": str(dtype), "value": int() | float() | list() as value}:
-                with blame(f"a value of {dtype}"):
+                with error_prefix(f"a value of {dtype}"):
                     return array_of(value, parse_dtype(dtype))[()]
             case {"hex": str(digits), **rest}:
                 try:

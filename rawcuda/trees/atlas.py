@@ -7,7 +7,7 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 
 import numpy as np
 
-from rawcuda.core.layout import Layout
+from rawcuda.core.types.layout import Layout
 from rawcuda.trees.kinds import Kind, Numbers, PointerTo, StructLayout, dtype_of
 
 Integers: TypeAlias = Any  # an array of int64

@@ -11,9 +11,9 @@ from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, NamedTuple,
 
 import numpy as np
 
-from rawcuda.core.buffer import Buffer, Compound
-from rawcuda.core.cxx import read_type
-from rawcuda.core.lifetime import Resource
+from rawcuda.core.buffer import Buffer
+from rawcuda.core.extension import DeviceStruct, Resource
+from rawcuda.core.types.cxx import read_type
 from rawcuda.errors import ArgumentError
 from rawcuda.trees.kinds import Kind, Member, Numbers, PointerTo, StructLayout
 
@@ -44,7 +44,7 @@ class alignas(NamedTuple):
     nbytes: int
 
 
-class Struct(Compound):
+class Struct(DeviceStruct):
     """A C struct. Each annotation is a field, and `class Name(Struct, alignas=32)` aligns the whole.
 
     Fields are given by position or by name, or assigned later. All must have values by the upload.

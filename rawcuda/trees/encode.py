@@ -9,7 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from rawcuda.core.values import FLOAT_CODES, MisfitError, array_of
+from rawcuda.core.types.conversion import array_of
+from rawcuda.core.types.numbers import FLOAT_CODES, ConversionError
 from rawcuda.trees.atlas import Atlas, Integers, Node, cells
 from rawcuda.trees.kinds import Field, Numbers, PointerTo, StructLayout
 from rawcuda.trees.survey import NULL, Gathering, Survey, field_value
@@ -99,8 +100,8 @@ class Encoding:
         try:
             array = array_of(field_value(record, field), kind.dtype)
             if array.shape != kind.shape:
-                raise MisfitError(f"takes shape {kind.shape}, got {array.shape}")
-        except MisfitError as error:
+                raise ConversionError(f"takes shape {kind.shape}, got {array.shape}")
+        except ConversionError as error:
             self.survey.refuse(record, f".{field.name}", error)
         return array.tobytes()
 

@@ -11,8 +11,12 @@ import numpy as np
 
 from rawcuda.core.buffer import Buffer
 from rawcuda.core.context import BaseContext
-from rawcuda.core.values import Array, blame, kind_of, typed_array
+from rawcuda.core.extension import closed_on_error
+from rawcuda.core.types.conversion import typed_array
+from rawcuda.core.types.dtypes import Array
+from rawcuda.core.types.numbers import error_prefix
 from rawcuda.errors import ArgumentError
+from rawcuda.text import describe
 
 
 class Flat(NamedTuple):
@@ -43,7 +47,7 @@ def upload_flat(ctx: BaseContext, rows: Iterable[Any]) -> Flat:
     arrays = list(rows) if np.iterable(rows) else []
     if not arrays:
         raise ArgumentError(
-            f"upload_flat takes one row or more, to have a dtype; got {kind_of(rows)} with none"
+            f"upload_flat takes one row or more, to have a dtype; got {describe(rows)} with none"
         )
     if set(map(type, arrays)) != {np.ndarray} or len(set(map(attrgetter("dtype", "ndim"), arrays))) > 1:
         arrays = [_row(index, row) for index, row in enumerate(arrays)]
@@ -52,12 +56,12 @@ def upload_flat(ctx: BaseContext, rows: Iterable[Any]) -> Flat:
     _row(0, arrays[0])
     offsets = np.cumsum(np.fromiter(itertools.chain([0], map(len, arrays)), np.int64))
     values = ctx.upload(np.concatenate(arrays))
-    with values._closed_on_error():
+    with closed_on_error(values):
         return Flat(values, ctx.upload(offsets))
 
 
 def _row(index: int, value: object) -> Array:
-    with blame(f"rows[{index}]"):
+    with error_prefix(f"rows[{index}]"):
         row = typed_array(value)
     if row.ndim != 1:
         raise ArgumentError(f"rows[{index}] has shape {row.shape}, but a row has one axis")

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from rawcuda.core.allocation import exact_address
 from rawcuda.core.context import BaseContext
-from rawcuda.core.layout import ShapeLike
-from rawcuda.core.values import Array
+from rawcuda.core.types.dtypes import Array
+from rawcuda.core.types.layout import ShapeLike
+from rawcuda.core.types.location import exact_address
 from rawcuda.errors import AddressError
 from rawcuda.shipped import ptx_path
 

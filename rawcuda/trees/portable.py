@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from rawcuda.core.values import dtype_from_text, dtype_to_text
+from rawcuda.core.types.dtypes import dtype_from_text, dtype_to_text
 from rawcuda.errors import ArgumentError, Error
 from rawcuda.trees.atlas import Atlas, Group, Node
 from rawcuda.trees.declare import Struct

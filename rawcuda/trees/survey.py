@@ -10,10 +10,13 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from rawcuda.core.buffer import Buffer, ours
-from rawcuda.core.lifetime import Resource
-from rawcuda.core.values import MisfitError, array_of, is_foreign, kind_of, typed_array
+from rawcuda.core.buffer import Buffer
+from rawcuda.core.extension import Resource, as_buffer_if_foreign, require_as_pointer
+from rawcuda.core.types.conversion import array_of, typed_array
+from rawcuda.core.types.location import is_foreign_array
+from rawcuda.core.types.numbers import ConversionError
 from rawcuda.errors import ArgumentError, ClosedError
+from rawcuda.text import describe
 from rawcuda.trees.atlas import Group
 from rawcuda.trees.bulk import join_rows
 from rawcuda.trees.declare import Struct
@@ -49,10 +52,10 @@ class Survey:
         self._unvisited: deque[tuple[Gathering, Any, int]] = deque()
 
         try:
-            if root is None or isinstance(root, Buffer) or is_foreign(root):
-                raise MisfitError(f"is a list, an array or a Struct, got {kind_of(root)}")
+            if root is None or isinstance(root, Buffer) or is_foreign_array(root):
+                raise ConversionError(f"is a list, an array or a Struct, got {describe(root)}")
             self._point(root, None)
-        except MisfitError as error:
+        except ConversionError as error:
             raise ArgumentError(f"root {error}") from None
         while self._unvisited:
             gathering, value, number = self._unvisited.popleft()
@@ -77,9 +80,9 @@ class Survey:
                 self._link(gathering, field.name, value, field.kind, number, field.offset)
                 return
             if not isinstance(value, list | tuple) or len(value) != field.length:
-                found = f"{len(value)} items" if isinstance(value, list | tuple) else kind_of(value)
-                raise MisfitError(f"takes a list of {field.length}, got {found}")
-        except (MisfitError, ClosedError) as error:
+                found = f"{len(value)} items" if isinstance(value, list | tuple) else describe(value)
+                raise ConversionError(f"takes a list of {field.length}, got {found}")
+        except (ConversionError, ClosedError) as error:
             self.refuse(record, f".{field.name}", error)
         self._visit_items(gathering, field.name, value, field.kind, number, field.offset)
 
@@ -89,7 +92,7 @@ class Survey:
         for index, item in enumerate(items):
             try:
                 self._link(gathering, name, item, kind, number, offset + index * kind.nbytes)
-            except (MisfitError, ClosedError) as error:
+            except (ConversionError, ClosedError) as error:
                 self.refuse(items, f"[{index}]", error)
 
     def _link(
@@ -102,7 +105,7 @@ class Survey:
                 gathering.group.lead_to_rows.add(name)
             return
         if not isinstance(value, Struct) or value._layout is not kind:
-            raise MisfitError(f"takes a {kind.name}, got {kind_of(value)}")
+            raise ConversionError(f"takes a {kind.name}, got {describe(value)}")
         inner = self._node("record", kind, value, value)
         if inner in self.homes:  # embedded twice, and so copied, as in C
             inner = self._new_node(self.owners[inner], value)
@@ -122,22 +125,22 @@ class Survey:
             leaf = typed_array(value) if target is None else _array_for(value, target)
             self._index_bulk()
             return self._node("leaf", _element(leaf.dtype, target), value, leaf)
-        if isinstance(buffer := ours(self._context, value), Buffer):
+        if isinstance(buffer := as_buffer_if_foreign(self._context, value), Buffer):
             return self._buffer(buffer, target)
         if target is None:
             advice = "; numbers go in an array, which has a dtype" if np.isscalar(value) else ""
-            raise MisfitError(
-                f"takes an array, a list, a Struct, a Buffer or None, got {kind_of(value)}{advice}"
+            raise ConversionError(
+                f"takes an array, a list, a Struct, a Buffer or None, got {describe(value)}{advice}"
             )
-        raise MisfitError(f"is a {target.name}*, which cannot point to {kind_of(value)}")
+        raise ConversionError(f"is a {target.name}*, which cannot point to {describe(value)}")
 
     def _buffer(self, buffer: Buffer, target: Kind | None) -> int:
-        buffer._check_as_pointer(self._context.state)
+        require_as_pointer(buffer, self._context.state)
         wanted = target.dtype if isinstance(target, Numbers) else np.dtype(np.uint64)
         if isinstance(target, Numbers | PointerTo) and buffer.dtype != wanted:
-            raise MisfitError(f"takes {wanted}, got {buffer._label}")
+            raise ConversionError(f"takes {wanted}, got {buffer._label}")
         if target and buffer._address % target.alignment:
-            raise MisfitError(
+            raise ConversionError(
                 f"needs {target.alignment}-byte alignment, got {buffer._label} at {buffer._address:#x}"
             )
         self.buffers.append(buffer)
@@ -151,7 +154,9 @@ class Survey:
             return number
         if number is not None and not isinstance(identity, tuple):  # equal tuples may be one object by chance
             other = self.owners[number].group.element
-            raise MisfitError(f"points to it as {element.name}, but another pointer has it as {other.name}")
+            raise ConversionError(
+                f"points to it as {element.name}, but another pointer has it as {other.name}"
+            )
         self._numbers[id(identity)] = number = self._new_node(gathering, value)
         return number
 
@@ -212,13 +217,15 @@ def field_value(record: Struct, field: Field) -> Any:
     try:
         return getattr(record, field.name)
     except AttributeError:
-        raise MisfitError("has no value") from None
+        raise ConversionError("has no value") from None
 
 
 def _array_for(value: object, target: Numbers) -> Any:
     leaf = array_of(value, target.dtype)
     if leaf.size and leaf.shape[leaf.ndim - len(target.shape) :] != target.shape:
-        raise MisfitError(f"is a {target.name}*, so its shape must end in {target.shape}, got {leaf.shape}")
+        raise ConversionError(
+            f"is a {target.name}*, so its shape must end in {target.shape}, got {leaf.shape}"
+        )
     return leaf
 
 

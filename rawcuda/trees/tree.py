@@ -7,12 +7,18 @@ from typing import Any
 
 import numpy as np
 
-from rawcuda.core import transfer
-from rawcuda.core.allocation import Allocation, allocate
-from rawcuda.core.buffer import Buffer, buffer_over
-from rawcuda.core.layout import Layout
-from rawcuda.core.lifetime import Resource
-from rawcuda.core.transfer import Region
+from rawcuda.core.buffer import Buffer
+from rawcuda.core.extension import (
+    Allocation,
+    Contents,
+    Resource,
+    allocate,
+    buffer_over,
+    closed_on_error,
+    read_region,
+    write_region,
+)
+from rawcuda.core.types.layout import Layout, Region
 from rawcuda.errors import AddressError, ArgumentError, ClosedError, SymbolError
 from rawcuda.trees.atlas import Atlas, Node
 from rawcuda.trees.declare import Struct
@@ -36,13 +42,16 @@ class Tree(Buffer):
     def __init__(self, memory: Allocation, atlas: Atlas, node: Node, path: str | None = None) -> None:
         """With no path, this is the root, which owns the block."""
         self._atlas, self._node, self._path = atlas, node, path or "root"
-        super().__init__(memory, Region(memory.address + node.offset, node.layout))
-        self._is_view = path is not None
+        super().__init__(memory, Region(memory.address + node.offset, node.layout), is_view=path is not None)
 
-    def download(self, out: Any = None) -> Any:
+    def download(self, out: Any = None, *, stream: Any = None) -> Any:
         """The structure as it is now, in new lists, arrays and structs. A `Buffer` stays a `Buffer`."""
         if out is not None:
             raise ArgumentError("a tree comes back as new objects, so it takes no `out`")
+        if stream is not None:
+            raise ArgumentError(
+                "a tree can point to any buffer, so its download waits for all streams; leave out `stream`"
+            )
         decoding = self._contents.decode(self._resource)
         value = decoding.value_of(self._node)
         if error := decoding.first_broken(value):
@@ -65,7 +74,7 @@ class Tree(Buffer):
         layout = Layout.packed(field.length or (), dtype_of(field.kind))
         region, path = Region(self._address + field.offset, layout), f"{self._path}.{name}"
         if isinstance(field.kind, Numbers):
-            return self._part(region.select(tuple(index)))
+            return self._view(region.select(tuple(index)))
         if field.length or index:
             return self._item(
                 field.name, field.kind, region, index[0] if len(index) == 1 else tuple(index), path
@@ -82,8 +91,8 @@ class Tree(Buffer):
         """The struct that is embedded at an address, or what the pointer there leads to."""
         target: Kind | None = kind
         if isinstance(kind, PointerTo):
-            with self._use():
-                address = int(transfer.read(self._resource.state, Region(address, _POINTER)))
+            self._acquire_lease()
+            address = int(read_region(self._resource, Region(address, _POINTER)))
             target = kind.target
         return self._at(address, target, name in self._node.group.lead_to_rows, path) if address else None
 
@@ -102,7 +111,7 @@ class Tree(Buffer):
     def _contents(self) -> _Contents:
         """Through the allocation, which forgets them at its close, and with them the buffers pointed to."""
         contents = self._resource.contents
-        self._hold()
+        self._acquire_lease()
         assert isinstance(contents, _Contents)
         return contents
 
@@ -114,25 +123,24 @@ class Tree(Buffer):
         return self._atlas.leads_to if self._node == self._atlas.root else None
 
 
-class _Contents:
+class _Contents(Contents):
     """What an allocation knows about the tree in it."""
 
     def __init__(self, atlas: Atlas, buffers: list[Buffer]) -> None:
-        self.atlas = atlas
+        self.atlas, self.label = atlas, f"a tree ({atlas.root.layout})"
         self._buffers = {buffer._address: buffer for buffer in buffers}
 
     def whole(self, memory: Allocation) -> Tree:
         return Tree(memory, self.atlas, self.atlas.root)
 
     def check_pointers(self, memory: Allocation) -> None:
-        if any(target.fate for target in memory.targets):
+        if any(target.closed_reason for target in memory.targets):
             decoding = self.decode(memory)
             if error := decoding.first_broken(decoding.value_of(self.atlas.root), ClosedError):
                 raise error
 
     def decode(self, memory: Allocation) -> Decoding:
-        with memory.use():
-            block = transfer.read(memory.state, Region(memory.address, memory.layout))
+        block = read_region(memory, memory.region)
         return Decoding(self.atlas, memory.address, block, partial(self.stray, memory))
 
     def stray(self, memory: Allocation, address: int, target: Kind | None) -> Buffer | Broken:
@@ -145,10 +153,12 @@ class _Contents:
         if given and not given.closed:
             return given
         # Closed targets come first, since the driver may have given their addresses out again.
-        closed = next((other for other in memory.targets if other.fate and other.contains(address)), None)
+        closed = next(
+            (other for other in memory.targets if other.closed_reason and other.contains(address)), None
+        )
         if closed:
-            return Broken(ClosedError, f"points to {closed.label} that {closed.fate}")
-        if other := memory.state.registry.find(address):
+            return Broken(ClosedError, f"points to {closed.label} that {closed.closed_reason}")
+        if other := memory.state.addresses.find(address):
             return _rest_of(buffer_over(other), address)
         return Broken(
             AddressError, f"points to {address:#x}, which is neither in the tree nor in a live buffer"
@@ -156,7 +166,7 @@ class _Contents:
 
 
 def upload_tree(context: Resource, value: object) -> Tree:
-    context.hold()
+    context.acquire_lease()
     return _upload(context, Encoding(Survey(value, context)))
 
 
@@ -185,20 +195,16 @@ def pack_by_value(context: Resource, value: Struct, may_upload: bool) -> tuple[b
 def plant(memory: Allocation, atlas: Atlas, buffers: list[Buffer]) -> Tree:
     """Have an allocation know that it holds a tree, which points to these buffers outside it."""
     memory.contents = contents = _Contents(atlas, buffers)
-    tree = contents.whole(memory)
-    memory.label = tree._label
-    return tree
+    return contents.whole(memory)
 
 
 def _upload(context: Resource, encoding: Encoding) -> Tree:
     atlas, buffers = encoding.atlas, encoding.survey.buffers
     memory = allocate(context, Layout.packed(atlas.nbytes, np.uint8), pitched=False)
     tree = plant(memory, atlas, buffers)
-    with tree._closed_on_error(), memory.use():
-        memory.point_to(buffer._resource for buffer in buffers)
-        transfer.write(
-            memory.state, Region(memory.address, memory.layout), encoding.relocated(memory.address)
-        )
+    with closed_on_error(tree), memory.activated():
+        memory.add_targets(buffer._resource for buffer in buffers)
+        write_region(memory, memory.region, encoding.relocated(memory.address))
     return tree
 
 

@@ -2,7 +2,7 @@ import pytest
 
 import rawcuda
 from rawcuda import trees
-from rawcuda.core.cxx import read_parameter_list, read_type
+from rawcuda.core.types.cxx import read_parameter_list, read_type
 from tests.support import refused
 
 

@@ -10,8 +10,9 @@ import pytest
 
 import rawcuda
 from rawcuda import raw
-from rawcuda.core import dlpack, export
-from rawcuda.core.layout import Layout
+from rawcuda.core.interop import array_export, dlpack
+from rawcuda.core.types.array_view import array_over
+from rawcuda.core.types.layout import Layout
 from tests.support import (
     ROOT,
     Latch,
@@ -51,8 +52,8 @@ class ByDLPack:
 
     def __dlpack__(self, *, stream, max_version=None):
         self.streams.append(stream)
-        array = export.array_over(self.buffer.address, self.buffer._layout, self.read_only, self)
-        return export._capsule(array, (2, 0), max_version, False)
+        array = array_over(self.buffer.address, self.buffer._layout, self.read_only, self)
+        return array_export.make_capsule(array, (2, 0), max_version, False)
 
 
 class ByOldDLPack(ByDLPack):
@@ -141,7 +142,7 @@ def test_a_loop_of_launches_holds_only_what_is_in_flight(ctx, foreign):
     for value in range(50):
         store(foreign(x), value)
         raw.load().cuStreamSynchronize(ctx.stream.handle)
-    assert (sum(map(len, state.in_flight.pending.values())), state.garbage) == (1, [])
+    assert (sum(map(len, state.streams.in_flight.pending.values())), state.garbage) == (1, [])
 
 
 def test_read_only_flags_come_in(ctx):

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as npst
 
 import rawcuda
-from rawcuda.core.layout import Layout
+from rawcuda.core.types.layout import Layout
 from tests.support import refused
 
 
@@ -37,7 +37,9 @@ def test_slicing_agrees_with_numpy(data, shape, order):
     ],
 )
 def test_whole_rows_of_a_pitched_layout_have_no_gaps(key, is_whole):
-    assert Layout.packed((4, 5), np.int32).with_pitch(512).select(key)[1].is_whole == is_whole
+    assert (
+        Layout.packed((4, 5), np.int32).with_pitch(512).select(key)[1].is_addressable_by_pointer == is_whole
+    )
 
 
 @pytest.mark.parametrize(

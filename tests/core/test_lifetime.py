@@ -10,7 +10,18 @@ import pytest
 
 import rawcuda
 from rawcuda import raw
-from tests.support import KERNELS, in_child, in_thread, is_allocated, load, once, refused
+from tests.support import (
+    KERNELS,
+    Latch,
+    in_child,
+    in_thread,
+    is_allocated,
+    load,
+    once,
+    only_cpu,
+    only_gpu,
+    refused,
+)
 
 
 def empty_graph(ctx):
@@ -87,11 +98,29 @@ def test_a_finalizer_only_queues_the_free(spy):
         assert spy.calls.count("cuMemFree") == 1
 
 
-def test_a_dropped_block_serves_the_next_buffer_of_its_size_once_the_device_is_done(ctx, latch):
-    address = ctx.alloc(3, np.int32).address
-    assert ctx.alloc(12, np.uint8).address == address
-    latch.hold()
-    assert ctx.alloc(12, np.uint8).address != address
+@only_gpu
+def test_a_dropped_block_serves_the_next_buffer_of_its_size_once_the_device_is_done(spy):
+    with rawcuda.Context(driver=spy) as ctx, Latch(ctx) as latch:
+        ctx.alloc(3, np.int32)
+        spy.calls.clear()
+        ctx.alloc(12, np.uint8)
+        assert not {"cuMemAlloc", "cuMemFree"} & set(spy.calls)
+        latch.hold()
+        ctx.alloc(12, np.uint8)
+        assert "cuMemAlloc" in spy.calls
+
+
+@only_cpu
+def test_the_cpu_driver_reports_a_dropped_address_even_if_its_size_is_allocated_again(cu):
+    printed = in_child("""
+        ctx = rawcuda.Context()
+        address, new = ctx.upload(np.int32([1])).address, ctx.upload(np.int32([2]))
+        once(load(ctx, "timing").kernels["store"], address, 3)
+        with refused(rawcuda.CudaError, "which was freed"):
+            ctx.synchronize()
+        print("reported")
+    """)
+    assert printed == "reported\n"
 
 
 def test_nothing_is_freed_under_queued_work(ctx, latch):
@@ -162,7 +191,7 @@ def test_a_failed_release_is_one_warning(spy):
 def test_a_free_is_put_off_if_the_wait_for_it_fails(spy):
     with rawcuda.Context(driver=spy) as ctx:
         buffer = ctx.alloc(3, np.int8)
-        spy.fail_once("cuCtxSynchronize", raw.CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED)
+        spy.fail_once("cuCtxPushCurrent", raw.CUDA_ERROR_UNKNOWN)
         with pytest.warns(rawcuda.CleanupWarning, match="could not wait for the device"):
             buffer.close()
         assert "cuMemFree" not in spy.calls

@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 import rawcuda
-from rawcuda.core import jit
-from rawcuda.core.image import identify, read_source
+from rawcuda.core.loading import jit
+from rawcuda.core.loading.image import identify, read_source
 from tests.ptx.test_parser import BANNER
 from tests.support import HEADER, KERNELS, load, needs_program, once, only_gpu, only_linux, refused
 
@@ -262,7 +262,7 @@ def test_a_file_past_the_limit_is_refused_unread(ctx, tmp_path):
 @only_linux
 def test_the_size_limit_holds_for_bytes_and_pipes_too(ctx, monkeypatch):
     monkeypatch.setattr("rawcuda.ptx.source.MAX_IMAGE_BYTES", 100)
-    monkeypatch.setattr("rawcuda.core.image.MAX_IMAGE_BYTES", 100)
+    monkeypatch.setattr("rawcuda.core.loading.image.MAX_IMAGE_BYTES", 100)
     image, (reading, writing) = b"\x7fELF" + bytes(200), os.pipe()
     with os.fdopen(reading, "rb"), os.fdopen(writing, "wb", buffering=0) as endless:
         endless.write(image)

@@ -111,7 +111,7 @@ def test_unused_memory_is_bounded_and_yields_to_other_needs():
             pool.alloc(nbytes, np.uint8)
         ctx.synchronize()
         assert 7 << 20 <= ctx.free_bytes() < 8 << 20
-        assert len(pool._resource.shelves) < 20
+        assert len(pool._resource.blocks.free_lists) < 20
         assert ctx.alloc(8 << 20, np.uint8)
         with refused(MemoryError, "9,000,000 bytes asked, 8,388,608 of 8,388,608 free, 0 held"):
             pool.alloc(9_000_000, np.uint8)
@@ -122,7 +122,7 @@ def test_running_out(ctx, pool):
         pool.alloc(1 << 50, np.uint8)
     pool.alloc(1, np.uint8)
     pool.trim()
-    assert not pool._resource._stock.blocks
+    assert not pool._resource.blocks.blocks
 
 
 def test_threads_never_share_a_block(pool):

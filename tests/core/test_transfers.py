@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 
 import rawcuda
 from rawcuda import raw
-from rawcuda.core import quick, staging, transfer
+from rawcuda.core.transfer import copy, small_copy, staged_copy
 from rawcuda.cpu import CpuDriver
 from tests.support import Spy, in_child, is_allocated, load, once, only_gpu, refused
 
@@ -26,13 +26,15 @@ def noise(*shape):
 @pytest.fixture
 def small_chunks(monkeypatch, spy):
     """A context of its own, in which anything from 1,000 bytes up is staged, 256 bytes at a time."""
-    for module in (transfer, quick):
-        monkeypatch.setattr(module, "LEAST_STAGED_BYTES", 1000)
-    monkeypatch.setattr(staging, "CHUNK_BYTES", 256)
-    monkeypatch.setattr(staging, "_thread_count", lambda: 3)
+    for module in (copy, small_copy):
+        monkeypatch.setattr(module, "MIN_STAGED_BYTES", 1000)
+    monkeypatch.setattr(staged_copy, "CHUNK_BYTES", 256)
+    monkeypatch.setattr(staged_copy, "_thread_count", lambda: 3)
     with rawcuda.Context(driver=spy) as context:
         yield context
-    assert spy.calls.count("cuMemFreeHost") == len(context._resource.state.staging.pairs) <= 3
+    assert (
+        spy.calls.count("cuMemFreeHost") == len(context._resource.state.part(staged_copy.Staging).pairs) <= 3
+    )
 
 
 def test_staging_at_any_size_and_pitch(small_chunks, spy):
@@ -82,7 +84,7 @@ def test_a_staged_copy_stops_cleanly(small_chunks, spy, call, trouble):
     stopped_at = next(count)
     small_chunks.synchronize()
     assert next(count) == stopped_at + 1 < 700
-    assert len(small_chunks._resource.state.staging._idle) == 3
+    assert len(small_chunks._resource.state.part(staged_copy.Staging)._idle) == 3
     assert np.array_equal(buffer.download(), array)
 
 
@@ -97,7 +99,8 @@ def test_a_large_copy_at_real_sizes_and_at_exit(cu):
         array = np.arange(5_000_001)
         buffer = rawcuda.shared_context().upload(array)
         atexit.register(lambda: print(np.array_equal(buffer.download(), array)))
-        print(np.array_equal(buffer.download(), array), bool(buffer._resource.state.staging.pairs))
+        staging = buffer._resource.state.part(rawcuda.core.transfer.staged_copy.Staging)
+        print(np.array_equal(buffer.download(), array), bool(staging.pairs))
     """)
     assert printed == "True True\nTrue\n"
 

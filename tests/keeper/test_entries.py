@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import rawcuda
-from rawcuda.core import virtual
+from rawcuda.core.extension import virtual
 from rawcuda.cpu import CpuDriver
 from tests.keeper.support import entries, started, states
 from tests.support import (
@@ -264,7 +264,7 @@ def test_a_taken_address_is_reported(cu, ctx, keeper):
     keeper.put("x", GRID)
     [entry] = entries(keeper)
     span = entry["address"], entry["reserved_bytes"]
-    virtual._reserve(ctx.device, span[1], span[0])
+    virtual.reserve_addresses(ctx.device, span[1], span[0])
     with refused(
         rawcuda.AddressError,
         "'x' must have the same address in every process, but something else in this process has addresses "

@@ -6,7 +6,7 @@ from collections import Counter
 
 import rawcuda
 from rawcuda import raw
-from rawcuda.core.state import STATES
+from rawcuda.core.extension import STATES
 from tests.stress.workout import workout
 from tests.support import Spy, current_context, in_child, only_linux
 
@@ -25,7 +25,13 @@ UNDONE_BY = {
     "cuCtxPopCurrent": ["cuCtxPushCurrent"],
 }
 # These cannot fail and leave things as they were, so a pretence that they did would itself be the leak.
-SPARED = {*UNDONE_BY, "cuGraphDestroy", "cuStreamEndCapture", "cuLogsDumpToMemory"}
+SPARED = {
+    *UNDONE_BY,
+    "cuGraphDestroy",
+    "cuStreamEndCapture",
+    "cuLogsDumpToMemory",
+    "cuThreadExchangeStreamCaptureMode",
+}
 
 
 class Saboteur:

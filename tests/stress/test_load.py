@@ -66,7 +66,7 @@ def test_memory_stays_flat(on_gpu):
             ctx.synchronize()
             gc.collect()
             pages = int(Path("/proc/self/statm").read_text().split()[1])
-            ours = state.registry.owned_bytes, len(state.unreleased)
+            ours = state.addresses.owned_bytes, len(state.unreleased)
             return np.array([sys.getallocatedblocks(), pages * 4096, *ours])
 
         before = run(2000, 10_000)

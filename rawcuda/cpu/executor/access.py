@@ -12,7 +12,7 @@ from rawcuda.cpu.executor.errors import FaultError
 from rawcuda.cpu.executor.registers import FRAME_END
 from rawcuda.cpu.executor.threads import ActiveThreads
 from rawcuda.cpu.memory import Lanes, Region, RegionTable, Store
-from rawcuda.errors import counted
+from rawcuda.text import counted
 
 # Shared and local memory appear at these generic addresses. Each window is 2**32 bytes long.
 WINDOWS = {"shared": 0x2E00_0000_0000, "local": 0x2F00_0000_0000}

@@ -9,27 +9,32 @@ from typing import Any
 
 import numpy as np
 
-from rawcuda.core import transfer
-from rawcuda.core.allocation import Allocation
-from rawcuda.core.buffer import Buffer, buffer_over
+from rawcuda.core.buffer import Buffer
 from rawcuda.core.context import BaseContext
-from rawcuda.core.layout import Layout
-from rawcuda.core.lifetime import Owner
+from rawcuda.core.extension import (
+    MAX_SEARCHED_BYTES,
+    Allocation,
+    Closeable,
+    ContextState,
+    GlobalSymbol,
+    LoadedModule,
+    buffer_over,
+    loaded_modules,
+    read_region,
+)
+from rawcuda.core.global_variable import Global
 from rawcuda.core.module import Module
-from rawcuda.core.pointers import LARGEST_SEARCHED, may_hold_pointers
-from rawcuda.core.program import Placed, Program
-from rawcuda.core.state import ContextState
-from rawcuda.core.symbol import Global
-from rawcuda.core.transfer import Region
-from rawcuda.core.values import Array, kind_of
+from rawcuda.core.types.dtypes import Array
+from rawcuda.core.types.layout import Layout, Region
 from rawcuda.debug import inventory
 from rawcuda.debug.diagrams.boxes import Box, Row
 from rawcuda.debug.identify import Survey
 from rawcuda.debug.outside import host_mapping
-from rawcuda.errors import ArgumentError, counted
+from rawcuda.errors import ArgumentError
 from rawcuda.ptx.names import source_name
 from rawcuda.raw import loader
 from rawcuda.spans import BEYOND_ANY_MEMORY
+from rawcuda.text import counted, describe
 from rawcuda.trees.atlas import Node
 from rawcuda.trees.kinds import Kind, Numbers, PointerTo, StructLayout
 from rawcuda.trees.tree import Tree
@@ -61,14 +66,14 @@ class Walk:
         return [*roots, *self._boxes.values()]
 
     def _of_handle(self, thing: object) -> Iterable[Row]:
-        if isinstance(thing, Owner) and thing.closed:
-            return [Row("", note=thing._fate.removeprefix("was "), is_dangling=True)]
+        if isinstance(thing, Closeable) and thing.closed:
+            return [Row("", note=thing._closed_reason.removeprefix("was "), is_dangling=True)]
         if isinstance(thing, Tree):
             return [self._to_node("", thing._resource, thing._node)]
         if isinstance(thing, Buffer):
             return [self._to_memory("", thing._resource, thing._address)]
         if isinstance(thing, Global):
-            return [self._to_global("", thing._program, thing._place)]
+            return [self._to_global("", thing._module, thing._place)]
         if isinstance(thing, Module):
             return self._of_programs([thing._resource])
         if isinstance(thing, BaseContext):
@@ -79,28 +84,28 @@ class Walk:
             and float(thing).is_integer()
         ):
             states = inventory.states_of(loader.loaded())
-            owner = next((state for state in states if state.registry.find(int(thing))), None)
+            owner = next((state for state in states if state.addresses.find(int(thing))), None)
             return [self._pointer("", int(thing) % 2**64, owner)]
         raise ArgumentError(
-            f"diagram draws buffers, trees, globals, modules, contexts and addresses; got {kind_of(thing)}"
+            f"diagram draws buffers, trees, globals, modules, contexts and addresses; got {describe(thing)}"
         )
 
     def _of_context(self, state: ContextState) -> Iterator[Row]:
         """Its globals, and the memory that nothing on the device is known to point to."""
-        yield from self._of_programs(inventory.programs(state))
+        yield from self._of_programs(loaded_modules(state))
         names = {entry._resource: f"resident[{name!r}]" for name, entry in state.resident.copy().items()}
         names |= dict.fromkeys(state.detached.copy(), "detached")
         memories = [item.memory for item in inventory.items(state) if item.memory]
         roots = [memory for memory in memories if memory in names or not inventory.holders(memory)]
         yield from self._abridged(roots, lambda memory: self._to_whole(names.get(memory, ""), memory))
 
-    def _of_programs(self, programs: Iterable[Program]) -> Iterator[Row]:
+    def _of_programs(self, programs: Iterable[LoadedModule]) -> Iterator[Row]:
         """The globals that are pointers, or have some in them now."""
         places = [
             (source_name(place.symbol).short, program, place)
             for program in programs
-            for place in program.placed.values()
-            if may_hold_pointers(place)
+            for place in program.symbols.values()
+            if place.may_hold_pointers
             and (place.nbytes == 8 or _are_likely_addresses(_words(program, place)).any())
         ]
         return self._abridged(places, lambda found: self._to_global(*found))
@@ -111,10 +116,12 @@ class Walk:
         """`closed` are targets that it was given, whose addresses may have a new owner by now."""
         if not address:
             return Row(name, note="null")
-        if gone := next((memory for memory in closed if memory.fate and memory.contains(address)), None):
+        if gone := next(
+            (memory for memory in closed if memory.closed_reason and memory.contains(address)), None
+        ):
             return Row(name, note=f"{address:#x}, closed {gone.layout}", is_dangling=True)
-        if memory := state and state.registry.find(address):
-            if memory.is_global and isinstance(program := memory.parent, Program):
+        if memory := state and state.addresses.find(address):
+            if memory.source.is_part_of_parent and isinstance(program := memory.parent, LoadedModule):
                 return self._to_global(name, program, _place_at(program, address), address)
             return self._to_memory(name, memory, address)
         if state not in self._surveys:
@@ -139,7 +146,11 @@ class Walk:
             if node := root if is_root else tree._atlas.node_at(offset, target, is_row):
                 return self._to_node(name, memory, node)
             return Row(name, note=f"{address:#x}, {tree._atlas.describe(offset)}", is_dangling=True)
-        title = f"{memory.origin.description}: {memory.layout}" if memory.origin else str(memory.layout)
+        title = (
+            f"{memory.source.description}: {memory.layout}"
+            if memory.source.description
+            else str(memory.layout)
+        )
         read = partial(self._array_rows, memory, Region(memory.address, memory.layout))
         return self._arrow(name, address, memory, Box("device", title, memory.address), read)
 
@@ -153,7 +164,9 @@ class Walk:
             name, memory.address + node.offset, (memory, whole), box, partial(self._node_rows, memory, whole)
         )
 
-    def _to_global(self, name: str, program: Program, place: Placed, address: int | None = None) -> Row:
+    def _to_global(
+        self, name: str, program: LoadedModule, place: GlobalSymbol, address: int | None = None
+    ) -> Row:
         box = Box("device", f"global {source_name(place.symbol).short}", place.address)
         return self._arrow(
             name, address or place.address, place.address, box, partial(self._global_rows, program, place)
@@ -170,8 +183,8 @@ class Walk:
         offset = address - (box.address or 0)
         return Row(name, target=self._boxes[key], note=f"+ {counted(offset, 'byte')}" if offset else "")
 
-    def _global_rows(self, program: Program, place: Placed) -> Iterable[Row]:
-        if not may_hold_pointers(place):
+    def _global_rows(self, program: LoadedModule, place: GlobalSymbol) -> Iterable[Row]:
+        if not place.may_hold_pointers:
             return [Row("", counted(place.nbytes, "byte"))]
         words = _words(program, place)
         slots = [0] if len(words) == 1 else np.flatnonzero(_are_likely_addresses(words)).tolist()
@@ -180,7 +193,7 @@ class Walk:
             word, name = int(words[slot]), f"+{8 * slot}" if len(words) > 1 else ""
             if word and not _are_likely_addresses(words[slot]):
                 return Row(name, str(word))
-            given = program.pointers.known_target(place.address + 8 * slot, word)
+            given = program.known_target(place.address + 8 * slot, word)
             return self._pointer(name, word, program.state, [given._resource] if given else [])
 
         return self._abridged(slots, row)
@@ -247,17 +260,16 @@ class Walk:
             yield row(items[-1])
 
 
-def _words(program: Program, place: Placed) -> Array:
-    return _read(program, place.address, Layout.packed(min(place.nbytes, LARGEST_SEARCHED) // 8, np.uint64))
+def _words(program: LoadedModule, place: GlobalSymbol) -> Array:
+    return _read(program, place.address, Layout.packed(min(place.nbytes, MAX_SEARCHED_BYTES) // 8, np.uint64))
 
 
-def _place_at(program: Program, address: int) -> Placed:
-    return next(place for place in program.placed.values() if 0 <= address - place.address < place.nbytes)
+def _place_at(program: LoadedModule, address: int) -> GlobalSymbol:
+    return next(place for place in program.symbols.values() if 0 <= address - place.address < place.nbytes)
 
 
-def _read(owner: Allocation | Program, address: int, layout: Layout) -> Array:
-    with owner.use():
-        return transfer.read(owner.state, Region(address, layout))
+def _read(owner: Allocation | LoadedModule, address: int, layout: Layout) -> Array:
+    return read_region(owner, Region(address, layout))
 
 
 def _are_likely_addresses(words: Any) -> Any:

@@ -8,9 +8,8 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from rawcuda import raw
-from rawcuda.core import virtual
 from rawcuda.core.device import Device
-from rawcuda.core.waiting import is_capturing
+from rawcuda.core.extension import virtual
 from rawcuda.debug.mode import contexts
 from rawcuda.debug.mode.ledger import Block, ContextRecord, freed_here
 from rawcuda.debug.mode.places import here
@@ -55,7 +54,7 @@ def _alloc_pinned(monitor: Monitor, real: Real, *arguments: Any) -> int:
 
 @intercepts("cuMemAllocAsync", "cuMemAllocFromPoolAsync")
 def _alloc_from_pool(monitor: Monitor, real: Real, *arguments: Any) -> int:
-    if is_capturing(monitor.cu, arguments[-1]):  # the graph will own it
+    if monitor.calls.is_capturing(arguments[-1]):  # the graph will own it
         return real(*arguments)
     return _padded(monitor, real, "device", *arguments, has_context=False)
 
@@ -71,11 +70,12 @@ def _free(monitor: Monitor, real: Real, address: int, *stream: int) -> int:
     is_for_host = real is cu.unchecked.cuMemFreeHost
     if block.freed or address != block.usable.start or is_for_host != (block.kind == "pinned"):
         return raw.CUDA_ERROR_INVALID_VALUE
-    if stream and not is_capturing(cu, *stream):
+    if stream and not monitor.calls.is_capturing(*stream):
         cu.cuStreamSynchronize(*stream)
     elif block.context:
         with contexts.current(cu, block.context):
-            cu.cuCtxSynchronize()
+            if status := monitor.wait_for_all_streams():
+                return status
     with ledger.lock:
         if block.freed:  # by another thread, meanwhile
             return raw.CUDA_ERROR_INVALID_VALUE

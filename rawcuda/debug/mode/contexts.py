@@ -8,7 +8,7 @@ from ctypes import c_ulonglong
 from typing import TYPE_CHECKING, Any
 
 from rawcuda import raw
-from rawcuda.core.device import primary_handle
+from rawcuda.core.extension import primary_handle
 from rawcuda.debug.mode.ledger import ContextRecord
 from rawcuda.debug.mode.places import here
 from rawcuda.debug.mode.table import Real, intercepts

@@ -14,16 +14,23 @@ from rawcuda.debug.mode.places import here
 class Debugger:
     """Debug mode for one driver alone: `Context(driver=Debugger("cpu"))`. Its options are `enable`'s."""
 
-    _locate = staticmethod(here)
-
     def __init__(self, driver: str | raw.Driver | None = None, **options: int) -> None:
-        checked, inner = Options.checked(dict(options)), raw.load(driver).driver
-        cu = inner._monitor.cu if isinstance(inner, Debugger) else raw.load(inner)
+        checked, cu = Options.checked(dict(options)), raw.load(raw.load(driver).driver)
+        if isinstance(inner := cu.capabilities.debugger, Debugger):
+            cu = inner._monitor.cu
         self._monitor: Monitor = Monitor(self, cu, checked)
         self.location: str = f"{cu.driver.location}, in debug mode"
-        if hasattr(cu.driver, "_host_address"):
-            self._host_address = cu.driver._host_address
+        self._capabilities = cu.capabilities._replace(
+            checks_addresses=True,
+            checks_use_after_free=True,
+            caller_location=here,
+            set_usable_bytes=None,
+            wait_for_all_streams=self._monitor.wait_for_all_streams,
+            debugger=self,
+        )
 
     def resolve(self, symbol: str, version: int, argtypes: Sequence[Any] | None) -> Callable[..., int] | None:
         """As `raw.Driver` has it."""
+        if symbol == raw.CAPABILITIES_SYMBOL:
+            return self._capabilities.report
         return self._monitor.resolve(symbol, version, argtypes)

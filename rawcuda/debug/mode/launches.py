@@ -9,8 +9,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from rawcuda import raw
-from rawcuda.core import waiting
-from rawcuda.core.waiting import is_capturing
+from rawcuda.core.extension import poll_until_done
 from rawcuda.debug.mode import contexts
 from rawcuda.debug.mode.ledger import ContextRecord
 from rawcuda.debug.mode.ranges import Territory
@@ -38,7 +37,7 @@ def _launch_plain(monitor: Monitor, real: Real, function: int, *rest: Any) -> in
 @intercepts("cuGraphLaunch")
 def _launch_graph(monitor: Monitor, real: Real, graph: int, stream: int) -> int:
     go = partial(real, graph, stream)
-    if is_capturing(monitor.cu, stream):
+    if monitor.calls.is_capturing(stream):
         return go()
     monitor.cu.cuStreamGetCtx(stream, handle := raw.CUcontext())
     with monitor.ledger.lock:
@@ -56,7 +55,7 @@ def _launch(
     report = Report(monitor, source_name(symbol).short, module)
     if module and module.unloaded:
         raise report.of_unloaded()
-    if is_capturing(monitor.cu, stream):
+    if monitor.calls.is_capturing(stream):
         return go()
     if module is None:
         return _run(monitor, go, report, None, stream, [])
@@ -87,7 +86,7 @@ def _run(
         if status := go():
             return status
         try:
-            waiting.until_done(cu, "cuStreamQuery", [stream], None)
+            poll_until_done(cu, "cuStreamQuery", [stream], None)
         except CudaError as error:
             if error.code not in STICKY:
                 raise

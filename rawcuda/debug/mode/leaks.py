@@ -10,13 +10,10 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING, NamedTuple
 
 from rawcuda import context, raw
-from rawcuda.core.allocation import Allocation
-from rawcuda.core.collector import collect
-from rawcuda.core.lifetime import Resource
-from rawcuda.core.program import Program
+from rawcuda.core.extension import Allocation, LoadedModule, Resource, collect, staging_addresses
 from rawcuda.debug import inventory
 from rawcuda.debug.mode import contexts
-from rawcuda.errors import counted
+from rawcuda.text import counted
 
 if TYPE_CHECKING:
     from rawcuda.debug.mode.debugger import Debugger
@@ -51,7 +48,7 @@ def find_leaks(debugger: Debugger) -> list[Leak]:
         )
     meant = {shared._resource.state.handle for shared in context._shared.values()}
     for state in inventory.states_of([api]):
-        meant.update(pair[0].address for pair in (state.staging.pairs if state.staging else ()))
+        meant.update(staging_addresses(state))
         for entry in state.resident.copy().values():
             meant.update(_kept_by(entry._resource))
     return [leak for leak in leaks if leak.handle not in meant]
@@ -78,12 +75,12 @@ def report_at_exit(debugger: Debugger) -> None:
 
 
 def _kept_by(resource: Resource) -> Iterator[int]:
-    targets: list[Allocation] = []
+    targets: list[Resource] = []
     if isinstance(resource, Allocation):
         yield resource.address
         targets += resource.targets
-    elif isinstance(resource, Program):
+    elif isinstance(resource, LoadedModule):
         yield resource.handle
-        targets += resource.pointers.targets()
+        targets += resource.targets
     for target in targets:
         yield from _kept_by(target)

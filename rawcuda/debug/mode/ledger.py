@@ -8,6 +8,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
+from rawcuda.core.extension import ContextBarrier
 from rawcuda.debug.mode.places import Place, here
 from rawcuda.spans import Span, SpanTable
 
@@ -26,6 +27,7 @@ class ContextRecord:
     id: int
     holds: list[Place] = field(default_factory=list)  # where it was created, or each retain not yet released
     watch: Watch | None = None
+    barrier: ContextBarrier | None = None
     is_gone: bool = False
 
 

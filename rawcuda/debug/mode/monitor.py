@@ -10,6 +10,7 @@ from functools import partial
 from typing import Any
 
 from rawcuda import raw
+from rawcuda.core.extension import ContextBarrier, FastCalls
 from rawcuda.debug.extents import extents, names_memory
 from rawcuda.debug.mode import allocations, contexts, launches, modules  # noqa: F401 (they register)
 from rawcuda.debug.mode.ledger import Ledger
@@ -29,6 +30,7 @@ class Monitor:
     def __init__(self, front: raw.Driver, cu: raw.Api, options: Options) -> None:
         self.front = front  # the driver that programs see
         self.cu, self.options = cu, options
+        self.calls = FastCalls(cu)
         self.ledger: Ledger = Ledger(options.quarantine_bytes)
         self.declared: list[tuple[Span, bool]] = []  # and whether each is writable
         self.unchecked_count = 0
@@ -51,7 +53,12 @@ class Monitor:
             try:
                 if interceptor:
                     real = getattr(self.cu.unchecked, declaration.name)
-                    status = _status_of(partial(interceptor, self, real, *read(arguments)))
+                    # An interceptor makes calls of its own, which must not invalidate the program's captures.
+                    mode = self.calls.relax_capture_mode()
+                    try:
+                        status = _status_of(partial(interceptor, self, real, *read(arguments)))
+                    finally:
+                        self.calls.restore_capture_mode(mode)
                 elif checks_extents and self._strays(declaration, read(arguments)):
                     status = raw.CUDA_ERROR_INVALID_VALUE
                 else:
@@ -66,6 +73,20 @@ class Monitor:
             return status
 
         return traced
+
+    def wait_for_all_streams(self) -> int:
+        """Wait for all work in the current context without invalidating a capture, and return a status."""
+        mode = self.calls.relax_capture_mode()
+        try:
+            with self.ledger.lock:
+                record = contexts.record_of(self)
+                barrier = record.barrier = record.barrier or ContextBarrier(self.cu)
+            barrier.wait()
+        except CudaError as error:
+            return error.code
+        finally:
+            self.calls.restore_capture_mode(mode)
+        return raw.CUDA_SUCCESS
 
     def _strays(self, declaration: Declaration, values: list[Any]) -> bool:
         for _, address, nbytes in extents(declaration, values):

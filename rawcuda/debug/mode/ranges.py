@@ -7,8 +7,7 @@ from ctypes import c_int
 from typing import TYPE_CHECKING
 
 from rawcuda import raw
-from rawcuda.core.allocation import Allocation
-from rawcuda.core.state import STATES
+from rawcuda.core.extension import STATES, Allocation
 from rawcuda.debug.mode.ledger import Block, ContextRecord
 from rawcuda.debug.mode.watch import Range, Watch
 from rawcuda.debug.outside import host_mapping, known_to_driver
@@ -28,8 +27,9 @@ class Territory:
         self.allowed = monitor.declared.copy()
         self.forbidden: list[Span] = []
         state = STATES.get((raw.load(monitor.front), context.id))
-        for memory in state.registry.others() if state else ():
-            self._take_in(memory)
+        for memory in state.addresses.all() if state else ():
+            if not memory.source.is_owned:
+                self._take_in(memory)
         for word in dict.fromkeys(words):
             if NEAR_NULL <= word < BEYOND_ANY_MEMORY:
                 self._follow(monitor.cu, word)
@@ -49,8 +49,8 @@ class Territory:
             block = self._ledger.blocks.find(memory.address)
             if block is None:
                 self.allowed.append((Span(memory.address, memory.nbytes, memory.label), not memory.read_only))
-            elif memory.origin and block.usable.label != memory.origin.description:
-                block.usable = Span(memory.address, memory.nbytes, memory.origin.description)
+            elif memory.source.description and block.usable.label != memory.source.description:
+                block.usable = Span(memory.address, memory.nbytes, memory.source.description)
                 block.nbytes = self._ledger.reservations.get(block.start, block.nbytes)
                 self._ledger.version += 1
 

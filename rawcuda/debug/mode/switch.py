@@ -8,8 +8,8 @@ import os
 from contextlib import ExitStack
 
 from rawcuda import raw
-from rawcuda.core.allocation import exact_address
-from rawcuda.core.state import STATES
+from rawcuda.core.extension import STATES
+from rawcuda.core.types.location import exact_address
 from rawcuda.debug.mode.debugger import Debugger
 from rawcuda.debug.mode.leaks import Leak, find_leaks, report_at_exit
 from rawcuda.debug.mode.monitor import LOG

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from rawcuda import raw
-from rawcuda.core import waiting
+from rawcuda.core.extension import poll_until_done
 
 PASSED = 4
 
@@ -81,7 +81,7 @@ class Watch:
 
     def _wait_for(self, copy: Callable[[], None]) -> None:
         copy()
-        waiting.until_done(self._cu, "cuStreamQuery", [self._stream], None)
+        poll_until_done(self._cu, "cuStreamQuery", [self._stream], None)
 
 
 class _Table:

@@ -1,0 +1,1 @@
+"""Shares memory with kernels, other libraries and other processes."""

@@ -1,0 +1,1 @@
+"""Checks a kernel's arguments and launch configuration, and calls the driver."""

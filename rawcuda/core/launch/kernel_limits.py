@@ -1,0 +1,212 @@
+"""The launch configurations that one kernel can have on its device.
+
+The driver checks these too, but it gives no reason, and a launch that it refuses invalidates a graph capture.
+"""
+
+from __future__ import annotations
+
+import math
+import operator
+from ctypes import c_int
+from functools import cached_property
+from typing import Any, NamedTuple
+
+from rawcuda import raw
+from rawcuda.core.launch.config import Dimensions, LaunchConfig, LaunchOptions, three_lengths
+from rawcuda.core.loading.loaded_module import LoadedModule
+from rawcuda.errors import ArgumentError, ImageError
+from rawcuda.raw.calls import refusal
+
+_WARP_SIZE = 32
+
+
+class _Bounds(NamedTuple):
+    """The limits that never change once a kernel is loaded."""
+
+    grid: tuple[int, ...]
+    block: tuple[int, ...]
+    threads: int
+    shared_bytes: int  # This is the most dynamic shared memory that the kernel can opt in to.
+    cluster: tuple[int, ...] | None  # This is the cluster size that the kernel was compiled for, if any.
+    needs_cluster: bool
+
+
+class KernelLimits:
+    """Turns launch options into a configuration for one kernel, and checks it."""
+
+    def __init__(self, module: LoadedModule, symbol: str, function: int) -> None:
+        self._module, self._symbol, self._function = module, symbol, function
+        required_block = module.required_block(symbol)
+        self._required_block = three_lengths(required_block) if required_block else None
+        self._best_blocks: dict[int, int] = {}
+        self._shared_bytes_allowed = 0
+
+    def attribute(self, code: int) -> int:
+        """Return one `CU_FUNC_ATTRIBUTE_*`."""
+        with self._module.activated() as cu:
+            cu.cuFuncGetAttribute(value := c_int(), code, self._function)
+        return value.value
+
+    def configure(self, options: LaunchOptions) -> LaunchConfig | None:
+        """Return the configuration that the options ask for, or None if they ask for no elements."""
+        grid, block, elements = options.grid, options.block, options.elements
+        if elements is not None:
+            if grid is not None or not hasattr(elements, "__index__") or elements < 0:
+                raise ArgumentError(
+                    f"elements takes a count, in place of grid; got elements={elements!r}, grid={grid!r}"
+                )
+            if not (elements := operator.index(elements)):
+                return None
+            if block is None:
+                whole_warps = elements + -elements % _WARP_SIZE
+                block = self._required_block or min(self.best_block(options.shared_bytes), whole_warps)
+            threads = block if type(block) is int else LaunchConfig(1, block).threads_per_block
+            grid = -(-elements // max(threads, 1))
+        return LaunchConfig(grid, block, options.shared_bytes, options.cooperative, options.cluster)
+
+    def find_violation(self, config: LaunchConfig) -> str | None:
+        """Say what a launch asks for that the kernel or the device cannot give, or return None."""
+        if problem := self._find_size_violation(config):
+            return problem
+        cluster = config.cluster or self._bounds.cluster
+        if cluster and (0 in cluster or any(map(operator.mod, config.grid, cluster))):
+            return f"the grid {config.grid} is no whole number of clusters of {cluster}"
+        if not config.shared_bytes and self._needs_dynamic_shared_memory:
+            return "it uses dynamic shared memory (an `extern __shared__` array), but shared_bytes is 0"
+        return None
+
+    def opt_in_shared_memory(self, shared_bytes: int) -> None:
+        """Let the kernel have more dynamic shared memory than the default of 48 KiB, if it needs that."""
+        if shared_bytes > self._shared_bytes_allowed:
+            code = raw.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+            if shared_bytes > (allowed := self.attribute(code)):
+                with self._module.activated() as cu:
+                    cu.cuFuncSetAttribute(self._function, code, allowed := self._bounds.shared_bytes)
+            self._shared_bytes_allowed = allowed
+
+    def check_residency(self, config: LaunchConfig) -> None:
+        """Raise CudaError if the blocks of a cluster, or of a cooperative launch, cannot all run at once."""
+        state, cluster = self._module.state, config.cluster or self._bounds.cluster
+        if self._bounds.needs_cluster and not cluster:
+            raise refusal("the kernel must be launched with cluster=", raw.CUDA_ERROR_INVALID_CLUSTER_SIZE)
+        if cluster:
+            fitting = self.max_active_clusters(config) * math.prod(cluster)
+        elif config.cooperative:
+            processors = state.device_attribute(raw.CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)
+            fitting = self.occupancy(config.block, config.shared_bytes) * processors
+        if config.cooperative and math.prod(config.grid) > fitting:
+            raise refusal(
+                "CUDA_ERROR_COOPERATIVE_LAUNCH_TOO_LARGE: a cooperative launch runs all its blocks together; "
+                f"{fitting:,} such blocks can run at once",
+                raw.CUDA_ERROR_COOPERATIVE_LAUNCH_TOO_LARGE,
+            )
+
+    def max_active_clusters(self, config: LaunchConfig) -> int:
+        """Return how many clusters can run at once.
+
+        Raises CudaError for a cluster size that cannot run at all.
+        """
+        if not self._module.state.device_attribute(raw.CU_DEVICE_ATTRIBUTE_CLUSTER_LAUNCH):
+            message = f"CUDA_ERROR_NOT_SUPPORTED: {self._module.state.device.name} cannot launch clusters"
+            raise refusal(message, raw.CUDA_ERROR_NOT_SUPPORTED)
+        plain = LaunchConfig(config.grid, config.block, config.shared_bytes, cluster=config.cluster)
+        with self._module.activated() as cu:
+            packed = raw.CUlaunchConfig.from_buffer_copy(plain.packed)
+            cu.cuOccupancyMaxActiveClusters(count := c_int(), self._function, packed)
+        return count.value
+
+    def occupancy(self, block: Dimensions, shared_bytes: int) -> int:
+        """Return how many such blocks each multiprocessor can run at once."""
+        threads = self._checked(block, shared_bytes).threads_per_block
+        with self._module.activated() as cu:
+            cu.cuOccupancyMaxActiveBlocksPerMultiprocessor(
+                count := c_int(), self._function, threads, shared_bytes
+            )
+        return count.value
+
+    def best_block(self, shared_bytes: int) -> int:
+        """Return the number of threads in a block that fills the device best."""
+        if self._required_block:
+            return math.prod(self._required_block)
+        if type(shared_bytes) is not int or shared_bytes not in self._best_blocks:
+            shared_bytes = self._checked(1, shared_bytes).shared_bytes
+            with self._module.activated() as cu:
+                no_function, best = raw.CUoccupancyB2DSize(), c_int()
+                cu.cuOccupancyMaxPotentialBlockSize(
+                    c_int(), best, self._function, no_function, shared_bytes, 0
+                )
+            self._best_blocks[shared_bytes] = best.value
+        return self._best_blocks[shared_bytes]
+
+    def describe_resources(self) -> str:
+        return (
+            f"each thread takes {self.attribute(raw.CU_FUNC_ATTRIBUTE_NUM_REGS)} registers and "
+            f"{self.attribute(raw.CU_FUNC_ATTRIBUTE_LOCAL_SIZE_BYTES):,} bytes of "
+            "local memory, and each block "
+            f"{self.attribute(raw.CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES):,} bytes of static shared memory"
+        )
+
+    @cached_property
+    def _bounds(self) -> _Bounds:
+        of_device = self._module.state.device_attribute
+        grid, block = (
+            tuple(of_device(first + axis) for axis in range(3))
+            for first in (raw.CU_DEVICE_ATTRIBUTE_MAX_GRID_DIM_X, raw.CU_DEVICE_ATTRIBUTE_MAX_BLOCK_DIM_X)
+        )
+        shared_bytes = of_device(raw.CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN)
+        shared_bytes -= self.attribute(raw.CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES)
+        cluster: tuple[int, ...] = (0,)
+        needs_cluster = False
+        if of_device(raw.CU_DEVICE_ATTRIBUTE_CLUSTER_LAUNCH):
+            cluster = tuple(
+                self.attribute(raw.CU_FUNC_ATTRIBUTE_REQUIRED_CLUSTER_WIDTH + axis) for axis in range(3)
+            )
+            needs_cluster = bool(self.attribute(raw.CU_FUNC_ATTRIBUTE_CLUSTER_SIZE_MUST_BE_SET))
+        threads = self.attribute(raw.CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK)
+        return _Bounds(grid, block, threads, shared_bytes, cluster if all(cluster) else None, needs_cluster)
+
+    @cached_property
+    def _needs_dynamic_shared_memory(self) -> bool:
+        if not (declared := self._module.kernel_declaration(self._symbol)):
+            return False
+        kernel, description = declared
+        variables = description.globals.by_symbol.values()
+        if not any(variable.space == "shared" and not variable.nbytes for variable in variables):
+            return False  # Most modules stop here, and their bodies are never parsed.
+        from rawcuda.ptx.shared_memory import needs_dynamic_shared_memory
+
+        try:
+            return needs_dynamic_shared_memory(kernel, description)
+        except (
+            ImageError
+        ):  # The driver has accepted this PTX, so syntax that rawcuda does not know is no error.
+            return False
+
+    def _find_size_violation(self, config: LaunchConfig) -> str | None:
+        bounds = self._bounds
+        for name, lengths, limits in (
+            ("grid", config.grid, bounds.grid),
+            ("block", config.block, bounds.block),
+        ):
+            if 0 in lengths or any(map(operator.gt, lengths, limits)):
+                axis = next(axis for axis in range(3) if not 1 <= lengths[axis] <= limits[axis])
+                return f"{name}.{'xyz'[axis]} takes 1 to {limits[axis]}, got {lengths[axis]}"
+        if self._required_block and config.block != self._required_block:
+            return f"it was compiled for block={self._required_block}, got {config.block}"
+        if (threads := config.threads_per_block) > bounds.threads:
+            resources = self.describe_resources()
+            return f"a block of it holds at most {bounds.threads} threads, got {threads}; {resources}"
+        if config.shared_bytes > bounds.shared_bytes:
+            return (
+                f"shared_bytes takes at most {bounds.shared_bytes:,}, got {config.shared_bytes:,}; "
+                f"{self.describe_resources()}"
+            )
+        return None
+
+    def _checked(self, block: Any, shared_bytes: int) -> LaunchConfig:
+        """Check the block of an occupancy query, and give the kernel the shared memory that it asks about."""
+        config = LaunchConfig(1, block, shared_bytes)
+        if problem := self._find_size_violation(config):
+            raise ArgumentError(f"invalid block size or shared memory for this kernel: {problem}")
+        self.opt_in_shared_memory(config.shared_bytes)
+        return config

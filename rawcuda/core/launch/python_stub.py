@@ -1,0 +1,272 @@
+"""Launch stubs in Python, whose source is generated from a kernel's `ArgumentLayout`.
+
+A launch costs the driver a few microseconds, and a Python loop over the arguments would cost as much again.
+So the checks are unrolled, as `dataclasses` does for `__init__`. `accelerator.c` is the same logic in C.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import struct
+import sys
+from collections.abc import Callable
+from textwrap import indent
+from typing import Any
+
+from rawcuda import raw
+from rawcuda.core.adapters import ADAPTERS
+from rawcuda.core.buffer import BUFFER_TYPES
+from rawcuda.core.launch.arguments import Slot
+from rawcuda.core.launch.launcher import Launch, Launcher
+from rawcuda.core.launch.parameters import Encoding, Parameter
+from rawcuda.core.lifetime.fast_calls import CALLBACK_THREADS, as_param
+from rawcuda.core.ordering.streams import CURRENT
+from rawcuda.core.types.numbers import FLOAT_CODES
+
+_MISSING = object()
+# These are native formats, in which `n` packs in a fraction of the time that `q` takes.
+_SIGNED_CODES = {1: "b", 2: "h", 4: "i", 8: "n"}
+
+# The locals named `held...` are keepalives. While they live, another thread's close() frees nothing.
+#
+# The driver reads the argument block with the GIL released, so a call takes the spare block for itself, or
+# makes a new one. The GIL never changes hands within that one-line swap.
+#
+# Any exception in the `try` block means that something is not plainly right. The general path then deals with
+# it, outside the `except` block, so that its errors are not chained to that exception.
+_BODY = """\
+library = None
+try:
+    if extra or captures or CALLBACK_THREADS or (held := module.keepalive) is None:
+        raise Unusual
+{options}{checks}
+    if target is None and library is not None:
+        stream_handle = library.current_stream(ordinal) or CU_STREAM_LEGACY
+    taken, spare = spare, None
+    memory, table, table_param = taken = taken or new_block()
+    try:
+        pack_into(memory, 0, {values})
+    except PACKING_ERRORS:
+        pack_into(memory, 0, *repack({values}))
+except Exception:
+    taken = None
+if taken is None:
+    return general(*present({arguments}*extra){forwarded})
+if target is not None or library is None:
+    destination = target or own_stream
+    if library is not None or (held_stream := destination.keepalive) is None:
+        submit(config, table, destination, library, ({arguments}))
+        {put_back}
+        return
+    stream_handle = destination.handle
+packed = config.by_stream.get(stream_handle) or config.packed_for(stream_handle)
+if status := launch_kernel(packed, function, table_param, None):
+    retry_or_raise(status, config, stream_handle, table)
+{put_back}
+if stream_handle not in busy:
+    mark_busy(stream_handle) if library is None else track_current(library, stream_handle)
+"""
+_FACTORIES = """
+def make_prepared(config, target, strided, general):
+    spare = None
+    def launch({parameters}*extra):
+        nonlocal spare
+{prepared}
+    return launch
+
+def make_one_shot(general):
+    spare = None
+    def launch(
+        {parameters}*extra,
+        grid=None, block=None, shared_bytes=0, stream=None, elements=None, strided=False, **rare,
+    ):
+        nonlocal spare
+{one_shot}
+    return launch
+"""
+_ONE_SHOT_OPTIONS = """\
+    if rare or get_context_id(*get_id_arguments) or current_id.value != context_id:
+        raise Unusual
+    target = own_stream if stream is None else None if stream is CURRENT else resolve(stream)
+    try:
+        config = configs[grid, block, shared_bytes, elements]
+    except (KeyError, TypeError):
+        if (config := configure(grid, block, shared_bytes, elements)) is None:
+            raise Unusual
+"""
+_FORWARDED = (
+    ", grid=grid, block=block, shared_bytes=shared_bytes, stream=stream, elements=elements, strided=strided"
+    ", **rare"
+)
+
+_BUFFER = """\
+if (kind := type(a{i})) in BUFFER_TYPES and (held{i} := a{i}._resource.keepalive) is not None and (
+    a{i}._type_key in type_keys{i} or (strided and a{i}._type_key in strided_type_keys{i})
+):
+    v{i} = a{i}._address{as_bytes}
+"""
+_LIBRARY_ARRAY = """\
+elif kind in array_types{n}:
+    if (
+        (v{i} := a{i}.{probes.address}) & address_masks{i}_{n}[a{i}.{probes.dtype}]
+        or a{i}.{probes.device} != ordinal
+        or not (strided or a{i}.{probes.is_contiguous}){or_lazy}
+        or (library is not adapter{n} and library is not None)
+    ):
+        raise Unusual
+    library = adapter{n}
+    {to_bytes}
+"""
+_NULL = "elif a{i} is None:\n    v{i} = {null}\n"
+_PLAIN_NUMBER = "{keyword} type(a{i}) in plain_types{i}{in_range}:\n    v{i} = a{i}\n"
+_CONVERSION = "held{i} = convert({i}, a{i}, strided)\nv{i} = decode{i}(held{i}.data)[0]\n"
+
+
+class _Unusual(Exception):
+    """Makes a stub leave a launch to the general path."""
+
+
+class PythonStubs:
+    """Makes the Python stubs of one kernel."""
+
+    def __init__(self, launcher: Launcher) -> None:
+        self._launcher = launcher
+        namespace = _namespace(launcher)
+        # This is not cached. Kernels that shared a code object would spoil each other's inline caches.
+        exec(compile(_source(launcher.arguments.slots), "<rawcuda launch>", "exec"), namespace)
+        # The functions are taken out. With their globals they would be a cycle, which keeps the module
+        # loaded.
+        self._make_prepared, self._make_one_shot = (
+            namespace.pop("make_prepared"),
+            namespace.pop("make_one_shot"),
+        )
+
+    def prepared(self, launch: Launch, name: str) -> Callable[..., None]:
+        return self._named(
+            self._make_prepared(launch.config, launch.target, launch.is_strided, launch.run), name
+        )
+
+    def one_shot(self, name: str) -> Callable[..., None]:
+        return self._named(self._make_one_shot(self._launcher.launch), name)
+
+    def _named(self, stub: Callable[..., None], name: str) -> Callable[..., None]:
+        stub.__name__ = stub.__qualname__ = name
+        stub.__doc__ = self._launcher.arguments.signature
+        return stub
+
+
+def _source(slots: list[Slot]) -> str:
+    indices = range(len(slots))
+    has_gil = getattr(sys, "_is_gil_enabled", lambda: True)()
+    parts = {
+        "checks": indent(
+            "".join(_checks(index, slot.parameter) for index, slot in enumerate(slots)), " " * 4
+        ),
+        "arguments": "".join(f"a{index}, " for index in indices),
+        "values": "".join(f"v{index}, " for index in indices),
+        "put_back": "spare = taken" if has_gil else "",
+    }
+    return _FACTORIES.format(
+        parameters="".join(f"a{index}=MISSING, " for index in indices) + ("/, " if slots else ""),
+        prepared=indent(_BODY.format(options="", forwarded="", **parts), " " * 8),
+        one_shot=indent(_BODY.format(options=_ONE_SHOT_OPTIONS, forwarded=_FORWARDED, **parts), " " * 8),
+    )
+
+
+def _checks(index: int, parameter: Parameter) -> str:
+    """Return the statements that set `v{index}` to the value that is packed for argument `a{index}`."""
+    text, is_bytes = "", parameter.encoding is Encoding.NONE
+    if parameter.takes_pointers:
+        as_bytes = ".to_bytes(8, 'little')" if is_bytes else ""
+        text = _BUFFER.format(i=index, as_bytes=as_bytes)
+        for number, adapter in enumerate(ADAPTERS):
+            text += _LIBRARY_ARRAY.format(
+                i=index,
+                n=number,
+                probes=adapter.probes,
+                or_lazy=f" or a{index}.{adapter.probes.is_lazy}" if adapter.probes.is_lazy else "",
+                to_bytes=f"v{index} = v{index}{as_bytes}" if is_bytes else "",
+            )
+        text += _NULL.format(i=index, null=bytes(8) if is_bytes else 0)
+    if not is_bytes:
+        # Packing checks most ranges. But a bool has a whole byte, and a float that is too large becomes
+        # infinity.
+        in_range = ""
+        if parameter.allowed == range(2):
+            in_range = f" and 0 <= a{index} <= 1"
+        elif parameter.encoding is Encoding.FLOAT and parameter.nbytes == 4:
+            in_range = f" and -3.4e38 < float(a{index}) < 3.4e38"
+        text += _PLAIN_NUMBER.format(keyword="elif" if text else "if", i=index, in_range=in_range)
+    conversion = _CONVERSION.format(i=index)
+    return f"{text}else:\n{indent(conversion, ' ' * 4)}" if text else conversion
+
+
+def _struct_code(parameter: Parameter) -> str:
+    if parameter.encoding is Encoding.NONE:
+        return f"{parameter.nbytes}s"
+    if parameter.encoding is Encoding.FLOAT:
+        return FLOAT_CODES[parameter.nbytes]
+    signed = _SIGNED_CODES[parameter.nbytes]
+    return signed if parameter.allowed.start < 0 else signed.upper()
+
+
+def _namespace(launcher: Launcher) -> dict[str, Any]:
+    """Return the global names of a kernel's stubs."""
+    state, arguments = launcher.state, launcher.arguments
+    parameters = [slot.parameter for slot in arguments.slots]
+    codes = [struct.Struct(_struct_code(parameter)) for parameter in parameters]
+
+    def new_block() -> tuple[object, int, object]:
+        memory, table = arguments.new_block()
+        return memory, ctypes.addressof(table), ctypes.byref(table)
+
+    def repack(*values: Any) -> list[object]:
+        """Packing fails for the upper half of an integer whose sign is unknown, although that is allowed."""
+        return [
+            code.unpack(parameter.convert(value))[0] if parameter.encoding is Encoding.INTEGER else value
+            for parameter, code, value in zip(parameters, codes, values, strict=True)
+        ]
+
+    namespace: dict[str, Any] = {
+        "BUFFER_TYPES": BUFFER_TYPES,
+        "CALLBACK_THREADS": CALLBACK_THREADS,
+        "CU_STREAM_LEGACY": raw.CU_STREAM_LEGACY,
+        "CURRENT": CURRENT,
+        "MISSING": _MISSING,
+        "PACKING_ERRORS": (struct.error, OverflowError),
+        "Unusual": _Unusual,
+        "busy": state.streams.busy,
+        "captures": state.streams.captures,
+        "configs": launcher.configs,
+        "configure": launcher.configure_and_cache,
+        "context_id": state.id,
+        "convert": arguments.convert,
+        "current_id": state.current_id,
+        "function": as_param(launcher.function),
+        "get_context_id": state.calls.get_context_id,
+        "get_id_arguments": state.get_id_arguments,
+        "launch_kernel": state.calls.launch,
+        "mark_busy": state.streams.mark_busy,
+        "module": launcher.module,
+        "new_block": new_block,
+        "ordinal": state.device.ordinal,
+        "own_stream": launcher.own_stream,
+        "pack_into": struct.Struct("".join(f"{code.format}{-code.size % 8}x" for code in codes)).pack_into,
+        "present": lambda *values: [value for value in values if value is not _MISSING],
+        "repack": repack,
+        "resolve": launcher.resolve,
+        "retry_or_raise": launcher.retry_or_raise,
+        "submit": launcher.submit,
+        "track_current": launcher.track_current,
+    }
+    for number, adapter in enumerate(ADAPTERS):
+        namespace |= {f"adapter{number}": adapter, f"array_types{number}": adapter.array_types}
+    for index, (slot, code) in enumerate(zip(arguments.slots, codes, strict=True)):
+        namespace |= {
+            f"decode{index}": code.unpack,
+            f"plain_types{index}": slot.parameter.plain_types,
+            f"strided_type_keys{index}": slot.strided_type_keys,
+            f"type_keys{index}": slot.type_keys,
+            **{f"address_masks{index}_{number}": masks for number, masks in enumerate(slot.address_masks)},
+        }
+    return namespace

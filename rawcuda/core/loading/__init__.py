@@ -1,0 +1,1 @@
+"""Turns PTX, cubins and fatbins into loaded modules."""

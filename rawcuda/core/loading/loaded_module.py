@@ -1,0 +1,134 @@
+"""The resource of a loaded image, which a module, its kernels and its globals all keep alive."""
+
+from __future__ import annotations
+
+import itertools
+import weakref
+from collections.abc import Sequence
+from ctypes import c_char_p, c_size_t, c_uint
+from functools import cached_property, partial
+
+from rawcuda import raw
+from rawcuda.core.lifetime.context_state import ContextState
+from rawcuda.core.lifetime.deferred_release import collect
+from rawcuda.core.lifetime.resource import Resource
+from rawcuda.core.loading.global_pointers import GlobalSymbol, ModuleWithPointers
+from rawcuda.core.loading.image import Binary
+from rawcuda.core.loading.jit import JitOptions, load_image
+from rawcuda.ptx import Description, Function, Variable
+from rawcuda.ptx.parser import describe
+from rawcuda.ptx.source import Source
+from rawcuda.raw.calls import succeeds
+
+
+class LoadedModule(ModuleWithPointers):
+    """A `CUmodule`, and what its image says about its kernels and globals."""
+
+    def __init__(self, context: Resource, image: Source | Binary, options: JitOptions) -> None:
+        state, self.image = context.state, image
+        self.description: Description | None = None
+        with context.activated() as cu:
+            collect(state)
+            self.handle, self.log = load_image(state.device, image, options)
+            super().__init__(context, image.name, partial(state.call, cu.cuModuleUnload, self.handle))
+        state.part(_Modules).add(self)
+
+    def read_description(self) -> None:
+        """Parse the PTX. This comes after the load, because the driver describes a mistake in it better."""
+        if not isinstance(self.image, Binary):
+            self.description = describe(self.image)
+
+    @property
+    def lists_globals(self) -> bool:
+        """Whether `symbols` has all the globals, and not only those that were asked for by name."""
+        return not isinstance(self.image, Binary) or self.image.variables is not None
+
+    def kernel_declaration(self, symbol: str) -> tuple[Function, Description] | None:
+        """Return a kernel's declaration and the PTX that it is in, or None if the kernel did not come from
+        PTX.
+        """
+        for description in self._descriptions:
+            if function := description.kernels.by_symbol.get(symbol):
+                return function, description
+        return None
+
+    def required_block(self, symbol: str) -> Sequence[int] | None:
+        """Return the only block size with which a kernel can be launched, if the image states one."""
+        if declared := self.kernel_declaration(symbol):
+            return declared[0].directives.get("reqntid")
+        return self.image.required_blocks.get(symbol) if isinstance(self.image, Binary) else None
+
+    @property
+    def _descriptions(self) -> Sequence[Description]:
+        return self.image.origins if isinstance(self.image, Binary) else [*filter(None, [self.description])]
+
+    @cached_property
+    def symbols(self) -> dict[str, GlobalSymbol]:  # type: ignore[override, unused-ignore]
+        variables = (
+            variable for described in self._descriptions for variable in described.globals.by_symbol.values()
+        )
+        declared: dict[str, Variable | None] = {
+            v.name: v for v in variables if v.space in ("global", "const") and v.nbytes
+        }
+        if isinstance(self.image, Binary):
+            declared = {symbol: declared.get(symbol) for symbol in self.image.variables or ()}
+        found = (self.find_global(symbol, declaration) for symbol, declaration in declared.items())
+        return {place.symbol: place for place in found if place}
+
+    def find_global(self, symbol: str, declaration: Variable | None = None) -> GlobalSymbol | None:
+        address, nbytes = raw.CUdeviceptr(), c_size_t()
+        if self._look_up("cuModuleGetGlobal", address, nbytes, self.handle, symbol.encode()):
+            return GlobalSymbol(symbol, address.value, nbytes.value, declaration)
+        return None
+
+    def find_function(self, symbol: str) -> int | None:
+        handle = raw.CUfunction()
+        return (
+            handle.value
+            if self._look_up("cuModuleGetFunction", handle, self.handle, symbol.encode())
+            else None
+        )
+
+    def kernel_symbols(self) -> list[str] | None:
+        """Return the symbols of the kernels, or None if neither the image nor the driver can list them."""
+        if self.description:
+            return [kernel.name for kernel in self.description.kernels.by_symbol.values() if kernel.has_body]
+        assert isinstance(self.image, Binary)
+        if self.image.kernels is not None or not self.state.cu.supports("cuModuleEnumerateFunctions"):
+            return self.image.kernels
+        with self.activated() as cu:
+            cu.cuModuleGetFunctionCount(count := c_uint(), self.handle)
+            cu.cuModuleEnumerateFunctions(handles := (raw.CUfunction * count.value)(), count, self.handle)
+            names = [c_char_p() for _ in handles]
+            for name, handle in zip(names, handles, strict=True):
+                cu.cuFuncGetName(name, handle)
+            return [(name.value or b"").decode() for name in names]
+
+    def parameter_sizes(self, function: int) -> list[int] | None:
+        """Ask the driver for the size of each parameter.
+
+        Return None if it is older than CUDA 12.4, and cannot say.
+        """
+        if not self.state.cu.supports("cuFuncGetParamInfo"):
+            return None
+        sizes, offset, size = [], c_size_t(), c_size_t()
+        for index in itertools.count():
+            if not self._look_up("cuFuncGetParamInfo", function, index, offset, size):
+                break
+            sizes.append(size.value)
+        return sizes
+
+    def _look_up(self, name: str, *arguments: object) -> bool:
+        absent = raw.CUDA_ERROR_NOT_FOUND, raw.CUDA_ERROR_INVALID_VALUE
+        with self.activated() as cu:
+            return succeeds(cu, name, *arguments, unless=absent)
+
+
+class _Modules(weakref.WeakSet[LoadedModule]):
+    def __init__(self, _state: ContextState) -> None:
+        super().__init__()
+
+
+def loaded_modules(state: ContextState) -> list[LoadedModule]:
+    """Return the modules of a context that are open."""
+    return [module for module in list(state.part(_Modules)) if not module.closed_reason]

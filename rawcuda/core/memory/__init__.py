@@ -1,0 +1,1 @@
+"""Allocates device memory, and describes memory that comes from elsewhere."""
