@@ -15,8 +15,8 @@ from rawcuda.core.types.layout import ShapeLike
 if TYPE_CHECKING:
     from numpy.typing import DTypeLike
 
+    from rawcuda.device_heap import HeapCopier
     from rawcuda.trees import Flat, Tree
-    from rawcuda.trees.heap import HeapCopier
 
 
 class Context(BaseContext):
@@ -48,7 +48,7 @@ class Context(BaseContext):
 
     @cached_property
     def _heap_copier(self) -> HeapCopier:
-        from rawcuda.trees.heap import HeapCopier
+        from rawcuda.device_heap import HeapCopier
 
         return HeapCopier(self)
 

@@ -28,9 +28,9 @@ from rawcuda.keeper.connection import Connection, check_descriptors_arrived, con
 from rawcuda.keeper.entry import Entry, checked_name, dtype_text, find_device, layout_of
 from rawcuda.keeper.startup import os_errors, socket_path
 from rawcuda.text import describe
-from rawcuda.trees import portable
-from rawcuda.trees.atlas import Atlas
-from rawcuda.trees.tree import plant
+from rawcuda.trees import serialization
+from rawcuda.trees.tree import attach_tree
+from rawcuda.trees.tree_layout import TreeLayout
 
 if TYPE_CHECKING:
     from numpy.typing import DTypeLike
@@ -105,7 +105,7 @@ class Keeper:
 
     @contextmanager
     def _new_entry(
-        self, name: str, layout: Layout, tree_layout: Atlas | None, replace: bool
+        self, name: str, layout: Layout, tree_layout: TreeLayout | None, replace: bool
     ) -> Iterator[Buffer]:
         """Reserve an entry, let the block fill it, and publish it once the device has finished writing."""
         with descriptors() as to_send:
@@ -115,7 +115,7 @@ class Keeper:
                 try:
                     yield buffer
                     if tree_layout:
-                        to_send.append(self._unnamed_file(portable.dump(tree_layout)))
+                        to_send.append(self._unnamed_file(serialization.dump(tree_layout)))
                     self._wait_for_queued_work()
                     raise_callback_error(self._context.state)
                     self._connection.ask("publish", hold=hold, sent=to_send)
@@ -131,7 +131,7 @@ class Keeper:
             wait_for_our_work(self._context.state, default_too=True)
 
     def _reserve(
-        self, name: str, layout: Layout, tree_layout: Atlas | None, replace: bool, to_send: list[int]
+        self, name: str, layout: Layout, tree_layout: TreeLayout | None, replace: bool, to_send: list[int]
     ) -> tuple[Buffer, int]:
         """Map new memory at an address that the daemon chooses, and return its buffer and its hold.
 
@@ -212,12 +212,12 @@ def attach(
                     f"kept entry {name!r} is on device {ordinal}, and this context is on device "
                     f"{state.device.ordinal}; get it through Context({ordinal})"
                 )
-            tree_layout = portable.load(_read_whole_file(received[1])) if entry["is_tree"] else None
+            tree_layout = serialization.load(_read_whole_file(received[1])) if entry["is_tree"] else None
             layout = Layout.packed(tree_layout.nbytes, "uint8") if tree_layout else layout_of(entry)
             import_memory = partial(virtual.from_descriptor, state.device, received[0])
             origin = Attachment(connection, hold, entry, state, import_memory, read_only)
         memory = Allocation(context, entry["address"], layout, origin, read_only=read_only)
-        return plant(memory, tree_layout, []) if tree_layout else Buffer(memory)
+        return attach_tree(memory, tree_layout, []) if tree_layout else Buffer(memory)
 
 
 def _read_whole_file(descriptor: int) -> bytes:

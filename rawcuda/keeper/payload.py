@@ -18,18 +18,18 @@ from rawcuda.core.types.layout import Layout, Order
 from rawcuda.core.types.numbers import error_prefix
 from rawcuda.errors import ArgumentError
 from rawcuda.trees import paths
-from rawcuda.trees.atlas import Atlas
 from rawcuda.trees.declare import Struct
 from rawcuda.trees.encode import Encoding
-from rawcuda.trees.survey import Survey
+from rawcuda.trees.scan import TreeScan
 from rawcuda.trees.tree import Tree
+from rawcuda.trees.tree_layout import TreeLayout
 
 
 class Payload(NamedTuple):
     """A value that is ready to be kept: the memory that it needs, and a function that fills that memory."""
 
     layout: Layout  # For a tree, this describes its whole block as bytes.
-    tree_layout: Atlas | None
+    tree_layout: TreeLayout | None
     write: Callable[[Buffer], None]
 
 
@@ -53,17 +53,19 @@ def prepare(value: object, context: Resource, order: Order | None) -> Payload:
 
 
 def _from_host_structure(root: object, context: Resource) -> Payload:
-    scan = Survey(root, context)
+    scan = TreeScan(root, context)
     if scan.buffers:
         raise _outside_pointer_error(root)
     encoding = Encoding(scan)
-    layout = Layout.packed(encoding.atlas.nbytes, np.uint8)
-    return Payload(layout, encoding.atlas, lambda target: target.write(encoding.relocated(target.address)))
+    layout = Layout.packed(encoding.tree_layout.nbytes, np.uint8)
+    return Payload(
+        layout, encoding.tree_layout, lambda target: target.write(encoding.relocated(target.address))
+    )
 
 
 def _from_device_tree(tree: Tree) -> Payload:
     """Copy the tree's bytes and relocate its pointers, so that what kernels did to them is kept exactly."""
-    memory, tree_layout = tree._resource, tree._contents.atlas
+    memory, tree_layout = tree._resource, tree._contents.tree_layout
     block = read_region(memory, memory.region)
     words, slots = block[: len(block) // 8 * 8].view(np.uint64), tree_layout.pointer_slots() // 8
     slots = slots[words[slots] != 0]

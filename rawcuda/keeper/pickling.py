@@ -17,8 +17,8 @@ from rawcuda.keeper.client import attach
 from rawcuda.keeper.connection import connect
 from rawcuda.keeper.entry import find_device
 from rawcuda.raw.loader import name_of
-from rawcuda.trees.atlas import Node
 from rawcuda.trees.tree import Tree
+from rawcuda.trees.tree_layout import Node
 
 FORMAT = 1
 
@@ -34,7 +34,7 @@ def reduce(attachment: Attachment, buffer: Buffer) -> tuple[Any, ...]:
         "read_only": buffer.read_only,
     }
     if isinstance(buffer, Tree) and buffer._is_view:
-        reference["node"] = buffer._atlas.place_of(buffer._node), buffer._path
+        reference["node"] = buffer._tree_layout.place_of(buffer._node), buffer._path
     elif buffer._is_view:
         reference["view"] = buffer._address, *buffer._layout.to_json()[:4]  # Format 1 has no pitched rows.
     return restore, (FORMAT, reference)
@@ -51,7 +51,7 @@ def restore(version: int, reference: dict[str, Any]) -> Buffer:
     whole = attach(ctx, connect(reference["socket"]), name, generation=generation, read_only=read_only)
     if "node" in reference and isinstance(whole, Tree):
         (group, *place), path = reference["node"]
-        return Tree(whole._resource, whole._atlas, Node(whole._atlas.groups[group], *place), path)
+        return Tree(whole._resource, whole._tree_layout, Node(whole._tree_layout.groups[group], *place), path)
     if "view" in reference:
         address, *layout = reference["view"]
         return whole._view(Region(address, Layout.from_json(layout)))

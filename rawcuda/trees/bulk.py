@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from rawcuda.trees.atlas import Integers
+from rawcuda.trees.tree_layout import Integers
 
 # Rows are looked at several times, and so a chunk at a time, while it is in the cache.
 _CHUNK = 1024

@@ -12,8 +12,8 @@ import numpy as np
 
 from rawcuda.errors import Error
 from rawcuda.trees import paths
-from rawcuda.trees.atlas import Atlas, Group, Integers, Node, cells
 from rawcuda.trees.kinds import Field, Kind, Numbers, PointerTo, StructLayout
+from rawcuda.trees.tree_layout import Group, Integers, Node, TreeLayout, cells
 
 
 @dataclass
@@ -31,18 +31,18 @@ class Decoding:
     """Every node is made first, group by group, and then linked. So cycles and depth cost nothing."""
 
     def __init__(
-        self, atlas: Atlas, base: int, block: Any, stray: Callable[[int, Kind | None], object]
+        self, tree_layout: TreeLayout, base: int, block: Any, stray: Callable[[int, Kind | None], object]
     ) -> None:
         """`stray` gives the value of a pointer that leads to no node."""
-        self._atlas, self._base, self._block, self._stray = atlas, base, block, stray
+        self._tree_layout, self._base, self._block, self._stray = tree_layout, base, block, stray
         # One list, so that a pointer's value is an index. Each pass over 100,000 objects shows.
         self._objects: list[Any] = [None]
         self._firsts: dict[Group, int] = {}
         self._has_broken = False
-        for group in atlas.groups:
+        for group in tree_layout.groups:
             self._firsts[group] = len(self._objects)
             self._make(group)
-        for group in atlas.groups:
+        for group in tree_layout.groups:
             nodes = itertools.islice(
                 self._objects, self._firsts[group], self._firsts[group] + len(group.offsets)
             )
@@ -109,12 +109,12 @@ class Decoding:
     def _follow(self, addresses: Any, target: Kind | None, wants_row: bool) -> Iterator[Any]:
         indices = np.zeros(len(addresses), np.int64)
         offsets, open_places = (addresses - self._base).view(np.int64), np.flatnonzero(addresses)
-        for group in self._atlas.candidates(target, wants_row):
+        for group in self._tree_layout.candidates(target, wants_row):
             members, distances = group.places(offsets[open_places])
             indices[open_places] = self._firsts[group] + members
             open_places = open_places[distances != 0]
         for place in open_places.tolist():
-            node = self._atlas.node_at(int(offsets[place]), target)
+            node = self._tree_layout.node_at(int(offsets[place]), target)
             value = self.value_of(node) if node else self._stray(int(addresses[place]), target)
             self._has_broken |= isinstance(value, Broken)
             indices[place] = len(self._objects)

@@ -1,4 +1,4 @@
-"""Lays a surveyed structure out in one block of host memory."""
+"""Lays a scanned structure out in one block of host memory."""
 
 from __future__ import annotations
 
@@ -11,9 +11,9 @@ import numpy as np
 
 from rawcuda.core.types.conversion import array_of
 from rawcuda.core.types.numbers import FLOAT_CODES, ConversionError
-from rawcuda.trees.atlas import Atlas, Integers, Node, cells
 from rawcuda.trees.kinds import Field, Numbers, PointerTo, StructLayout
-from rawcuda.trees.survey import NULL, Gathering, Survey, field_value
+from rawcuda.trees.scan import NULL, NodeGroupBuilder, TreeScan, field_value
+from rawcuda.trees.tree_layout import Integers, Node, TreeLayout, cells
 
 _INTEGER_CODES = {1: "b", 2: "h", 4: "i", 8: "q"}
 
@@ -21,79 +21,81 @@ _INTEGER_CODES = {1: "b", 2: "h", 4: "i", 8: "q"}
 class Encoding:
     """The block, complete but for its pointers, which wait for `relocated` to give it an address."""
 
-    def __init__(self, survey: Survey) -> None:
-        self.survey = survey
-        gatherings = list(survey.gatherings.values())
-        self._offsets = np.zeros(len(survey.owners), np.int64)
+    def __init__(self, scan: TreeScan) -> None:
+        self.scan = scan
+        builders = list(scan.builders.values())
+        self._offsets = np.zeros(len(scan.owners), np.int64)
         nbytes = 0
-        for gathering in gatherings:
-            nbytes = self._place(gathering, nbytes)
+        for builder in builders:
+            nbytes = self._place(builder, nbytes)
         self._place_embedded()
         self._block = np.zeros(max(nbytes, 8), np.uint8)
 
         pointers = [(np.zeros(0, np.int64), np.zeros(0, np.int64))]
-        for gathering in gatherings:
-            group = gathering.group
+        for builder in builders:
+            group = builder.group
             if isinstance(group.element, Numbers):
-                room = self._block[group.offsets[0] :][: sum(part.nbytes for part in gathering.values)]
-                np.concatenate(gathering.values, out=room.view(group.element.dtype))
+                room = self._block[group.offsets[0] :][: sum(part.nbytes for part in builder.values)]
+                np.concatenate(builder.values, out=room.view(group.element.dtype))
             elif group.form == "table":
-                pointers.append((group.element_offsets(), np.array(gathering.targets[""], np.int64)))
+                pointers.append((group.element_offsets(), np.array(builder.targets[""], np.int64)))
             elif group.form == "record" and isinstance(group.element, StructLayout):
-                pointers += self._write_records(gathering, group.element)
+                pointers += self._write_records(builder, group.element)
         self.slots: Integers = np.concatenate([slots for slots, _ in pointers])
         self.targets: Integers = np.concatenate([targets for _, targets in pointers])
 
-        root_group = survey.owners[0].group
+        root_group = scan.owners[0].group
         root = Node(root_group, int(root_group.places(self._offsets[0])[0]))
-        self.atlas = Atlas(
-            [gathering.group for gathering in gatherings], root, len(self._block), self._leads_to()
+        self.tree_layout = TreeLayout(
+            [builder.group for builder in builders], root, len(self._block), self._leads_to()
         )
 
     def relocated(self, base: int) -> Any:
         # A target's number counts up through the nodes, and down from the end through null and the buffers.
-        outside = [*(buffer._address for buffer in reversed(self.survey.buffers)), 0]
+        outside = [*(buffer._address for buffer in reversed(self.scan.buffers)), 0]
         addresses = np.concatenate([(self._offsets + base).astype(np.uint64), np.array(outside, np.uint64)])
         self._block[: len(self._block) // 8 * 8].view(np.uint64)[self.slots // 8] = addresses[self.targets]
         return self._block
 
-    def _place(self, gathering: Gathering, start: int) -> int:
+    def _place(self, builder: NodeGroupBuilder, start: int) -> int:
         """Give a group's nodes their offsets, one after another, and say where they end."""
-        group = gathering.group
-        group.lengths = np.array(gathering.lengths)
+        group = builder.group
+        group.lengths = np.array(builder.lengths)
         start += -start % group.element.alignment
         if group.form == "record":
-            alone = [number for number in gathering.numbers if number not in self.survey.homes]
+            alone = [number for number in builder.numbers if number not in self.scan.homes]
             self._offsets[alone] = start + np.arange(len(alone)) * group.step
             return start + len(alone) * group.step
         sizes = np.maximum(group.lengths * group.step, group.element.nbytes)
-        self._offsets[gathering.numbers] = group.offsets = start + np.cumsum(sizes) - sizes
+        self._offsets[builder.numbers] = group.offsets = start + np.cumsum(sizes) - sizes
         return start + int(sizes.sum())
 
     def _place_embedded(self) -> None:
-        if homes := self.survey.homes:
+        if homes := self.scan.homes:
             inner, (outer, distances) = np.array([*homes]), np.array([*homes.values()]).T
             # Each pass settles one more level of embedding.
             while not np.array_equal(self._offsets[inner], settled := self._offsets[outer] + distances):
                 self._offsets[inner] = settled
 
-    def _write_records(self, gathering: Gathering, layout: StructLayout) -> list[tuple[Integers, Integers]]:
+    def _write_records(
+        self, builder: NodeGroupBuilder, layout: StructLayout
+    ) -> list[tuple[Integers, Integers]]:
         """Write their numbers, and give each pointer field's slots and targets."""
-        offsets, pointers = self._offsets[gathering.numbers], []
-        gathering.group.offsets = np.sort(offsets)
+        offsets, pointers = self._offsets[builder.numbers], []
+        builder.group.offsets = np.sort(offsets)
         for field in layout._fields:
             if isinstance(field.kind, Numbers):
-                column = self._column(gathering, field, field.kind)
+                column = self._column(builder, field, field.kind)
                 cells(self._block, field.nbytes)[offsets + field.offset] = column
             elif isinstance(field.kind, PointerTo):
-                pointers.append((field.places_in(offsets), np.array(gathering.targets[field.name], np.int64)))
+                pointers.append((field.places_in(offsets), np.array(builder.targets[field.name], np.int64)))
         return pointers
 
-    def _column(self, gathering: Gathering, field: Field, kind: Numbers) -> Any:
+    def _column(self, builder: NodeGroupBuilder, field: Field, kind: Numbers) -> Any:
         """One field of every record."""
-        data = _packed_at_once(gathering.values, field.name, kind)
+        data = _packed_at_once(builder.values, field.name, kind)
         if data is None:
-            data = b"".join(self._field_bytes(record, field, kind) for record in gathering.values)
+            data = b"".join(self._field_bytes(record, field, kind) for record in builder.values)
         return np.frombuffer(data, f"V{field.nbytes}")
 
     def _field_bytes(self, record: Any, field: Field, kind: Numbers) -> bytes:
@@ -102,12 +104,12 @@ class Encoding:
             if array.shape != kind.shape:
                 raise ConversionError(f"takes shape {kind.shape}, got {array.shape}")
         except ConversionError as error:
-            self.survey.refuse(record, f".{field.name}", error)
+            self.scan.refuse(record, f".{field.name}", error)
         return array.tobytes()
 
     def _leads_to(self) -> tuple[int, np.dtype[Any]] | None:
         """Only for the plain case of a root table whose pointers all lead to leaves of one dtype."""
-        match list(self.survey.gatherings.values()):
+        match list(self.scan.builders.values()):
             case [tables, leaves] if tables.group.form == "table" and isinstance(
                 leaves.group.element, Numbers
             ):

@@ -141,3 +141,8 @@ def dtype_of(kind: Kind) -> np.dtype[Any]:
     if isinstance(kind, Numbers):
         return np.dtype((kind.dtype, kind.shape))
     return np.dtype(np.uint64) if isinstance(kind, PointerTo) else kind.dtype
+
+
+def fields_of(struct: StructLayout) -> list[Field]:
+    """Return a struct's fields in the order of their declaration."""
+    return struct._fields

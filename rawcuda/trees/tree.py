@@ -20,12 +20,12 @@ from rawcuda.core.extension import (
 )
 from rawcuda.core.types.layout import Layout, Region
 from rawcuda.errors import AddressError, ArgumentError, ClosedError, SymbolError
-from rawcuda.trees.atlas import Atlas, Node
 from rawcuda.trees.declare import Struct
 from rawcuda.trees.decode import Broken, Decoding
 from rawcuda.trees.encode import Encoding
 from rawcuda.trees.kinds import Kind, Numbers, PointerTo, StructLayout, dtype_of
-from rawcuda.trees.survey import NULL, Survey
+from rawcuda.trees.scan import NULL, TreeScan
+from rawcuda.trees.tree_layout import Node, TreeLayout
 
 _POINTER = Layout.packed((), np.uint64)
 
@@ -37,11 +37,13 @@ class Tree(Buffer):
     for numbers, a `Tree` for a table or a struct, and None for null. All are views.
     """
 
-    __slots__ = ("_atlas", "_node", "_path")
+    __slots__ = ("_node", "_path", "_tree_layout")
 
-    def __init__(self, memory: Allocation, atlas: Atlas, node: Node, path: str | None = None) -> None:
+    def __init__(
+        self, memory: Allocation, tree_layout: TreeLayout, node: Node, path: str | None = None
+    ) -> None:
         """With no path, this is the root, which owns the block."""
-        self._atlas, self._node, self._path = atlas, node, path or "root"
+        self._tree_layout, self._node, self._path = tree_layout, node, path or "root"
         super().__init__(memory, Region(memory.address + node.offset, node.layout), is_view=path is not None)
 
     def download(self, out: Any = None, *, stream: Any = None) -> Any:
@@ -97,15 +99,15 @@ class Tree(Buffer):
         return self._at(address, target, name in self._node.group.lead_to_rows, path) if address else None
 
     def _at(self, address: int, target: Kind | None, wants_row: bool, path: str) -> Any:
-        memory, atlas = self._resource, self._contents.atlas
-        node = atlas.node_at(address - memory.address, target, wants_row)
+        memory, tree_layout = self._resource, self._contents.tree_layout
+        node = tree_layout.node_at(address - memory.address, target, wants_row)
         if node is None:
             if isinstance(value := self._contents.stray(memory, address, target), Broken):
                 raise value.error(path)
             return value
         if node.group.form == "leaf":
             return Buffer(memory, Region(address, node.layout))
-        return Tree(memory, atlas, node, path)
+        return Tree(memory, tree_layout, node, path)
 
     @property
     def _contents(self) -> _Contents:
@@ -120,34 +122,34 @@ class Tree(Buffer):
         return f"a tree ({self._layout})"
 
     def _leads_to(self) -> tuple[int, np.dtype[Any]] | None:
-        return self._atlas.leads_to if self._node == self._atlas.root else None
+        return self._tree_layout.leads_to if self._node == self._tree_layout.root else None
 
 
 class _Contents(Contents):
     """What an allocation knows about the tree in it."""
 
-    def __init__(self, atlas: Atlas, buffers: list[Buffer]) -> None:
-        self.atlas, self.label = atlas, f"a tree ({atlas.root.layout})"
+    def __init__(self, tree_layout: TreeLayout, buffers: list[Buffer]) -> None:
+        self.tree_layout, self.label = tree_layout, f"a tree ({tree_layout.root.layout})"
         self._buffers = {buffer._address: buffer for buffer in buffers}
 
     def whole(self, memory: Allocation) -> Tree:
-        return Tree(memory, self.atlas, self.atlas.root)
+        return Tree(memory, self.tree_layout, self.tree_layout.root)
 
     def check_pointers(self, memory: Allocation) -> None:
         if any(target.closed_reason for target in memory.targets):
             decoding = self.decode(memory)
-            if error := decoding.first_broken(decoding.value_of(self.atlas.root), ClosedError):
+            if error := decoding.first_broken(decoding.value_of(self.tree_layout.root), ClosedError):
                 raise error
 
     def decode(self, memory: Allocation) -> Decoding:
         block = read_region(memory, memory.region)
-        return Decoding(self.atlas, memory.address, block, partial(self.stray, memory))
+        return Decoding(self.tree_layout, memory.address, block, partial(self.stray, memory))
 
     def stray(self, memory: Allocation, address: int, target: Kind | None) -> Buffer | Broken:
         """The value of a pointer that leads to no node."""
         wanted = f" to {target.name}" if target else ""
         if memory.contains(address):
-            place = self.atlas.describe(address - memory.address)
+            place = self.tree_layout.describe(address - memory.address)
             return Broken(AddressError, f"is a pointer{wanted}, but {address:#x} is {place}")
         given = self._buffers.get(address)
         if given and not given.closed:
@@ -165,15 +167,25 @@ class _Contents(Contents):
         )
 
 
+def tree_layout_of(tree: Tree) -> TreeLayout:
+    """Return the layout of the whole block that a tree, or a view of one, lies in."""
+    return tree._tree_layout
+
+
+def node_of(tree: Tree) -> Node:
+    """Return the node that a tree, or a view of one, starts at."""
+    return tree._node
+
+
 def upload_tree(context: Resource, value: object) -> Tree:
     context.acquire_lease()
-    return _upload(context, Encoding(Survey(value, context)))
+    return _upload(context, Encoding(TreeScan(value, context)))
 
 
 def pack_by_value(context: Resource, value: Struct, may_upload: bool) -> tuple[bytes, dict[int, Buffer]]:
     """A struct's bytes for a global or a kernel. What it points to on the host goes up as a tree."""
-    encoding = Encoding(Survey(value, context))
-    start, buffers = encoding.atlas.root.offset, encoding.survey.buffers
+    encoding = Encoding(TreeScan(value, context))
+    start, buffers = encoding.tree_layout.root.offset, encoding.scan.buffers
     own = (start <= encoding.slots) & (encoding.slots < start + value._nbytes())
     pointers = dict(zip((encoding.slots[own] - start).tolist(), encoding.targets[own].tolist(), strict=True))
     targets = {offset: buffers[NULL - 1 - number] for offset, number in pointers.items() if number < NULL}
@@ -192,16 +204,16 @@ def pack_by_value(context: Resource, value: Struct, may_upload: bool) -> tuple[b
     return data, targets
 
 
-def plant(memory: Allocation, atlas: Atlas, buffers: list[Buffer]) -> Tree:
+def attach_tree(memory: Allocation, tree_layout: TreeLayout, buffers: list[Buffer]) -> Tree:
     """Have an allocation know that it holds a tree, which points to these buffers outside it."""
-    memory.contents = contents = _Contents(atlas, buffers)
+    memory.contents = contents = _Contents(tree_layout, buffers)
     return contents.whole(memory)
 
 
 def _upload(context: Resource, encoding: Encoding) -> Tree:
-    atlas, buffers = encoding.atlas, encoding.survey.buffers
-    memory = allocate(context, Layout.packed(atlas.nbytes, np.uint8), pitched=False)
-    tree = plant(memory, atlas, buffers)
+    tree_layout, buffers = encoding.tree_layout, encoding.scan.buffers
+    memory = allocate(context, Layout.packed(tree_layout.nbytes, np.uint8), pitched=False)
+    tree = attach_tree(memory, tree_layout, buffers)
     with closed_on_error(tree), memory.activated():
         memory.add_targets(buffer._resource for buffer in buffers)
         write_region(memory, memory.region, encoding.relocated(memory.address))

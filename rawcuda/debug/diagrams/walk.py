@@ -35,9 +35,9 @@ from rawcuda.ptx.names import source_name
 from rawcuda.raw import loader
 from rawcuda.spans import BEYOND_ANY_MEMORY
 from rawcuda.text import counted, describe
-from rawcuda.trees.atlas import Node
-from rawcuda.trees.kinds import Kind, Numbers, PointerTo, StructLayout
-from rawcuda.trees.tree import Tree
+from rawcuda.trees.kinds import Kind, Numbers, PointerTo, StructLayout, fields_of
+from rawcuda.trees.tree import Tree, node_of, tree_layout_of
+from rawcuda.trees.tree_layout import Node
 
 _LEAST_LIKELY_ADDRESS = 1 << 32
 _MOST_NUMBERS = 4
@@ -69,7 +69,7 @@ class Walk:
         if isinstance(thing, Closeable) and thing.closed:
             return [Row("", note=thing._closed_reason.removeprefix("was "), is_dangling=True)]
         if isinstance(thing, Tree):
-            return [self._to_node("", thing._resource, thing._node)]
+            return [self._to_node("", thing._resource, node_of(thing))]
         if isinstance(thing, Buffer):
             return [self._to_memory("", thing._resource, thing._address)]
         if isinstance(thing, Global):
@@ -141,11 +141,11 @@ class Walk:
         self, name: str, memory: Allocation, address: int, target: Kind | None = None, is_row: bool = False
     ) -> Row:
         if isinstance(tree := buffer_over(memory), Tree):
-            offset, root = address - memory.address, tree._atlas.root
+            offset, root = address - memory.address, tree_layout_of(tree).root
             is_root = offset == root.offset and target is None
-            if node := root if is_root else tree._atlas.node_at(offset, target, is_row):
+            if node := root if is_root else tree_layout_of(tree).node_at(offset, target, is_row):
                 return self._to_node(name, memory, node)
-            return Row(name, note=f"{address:#x}, {tree._atlas.describe(offset)}", is_dangling=True)
+            return Row(name, note=f"{address:#x}, {tree_layout_of(tree).describe(offset)}", is_dangling=True)
         title = (
             f"{memory.source.description}: {memory.layout}"
             if memory.source.description
@@ -220,7 +220,7 @@ class Walk:
                 "", group.element, node.layout.shape[0], memory, address, "" in group.lead_to_rows
             )
         elif isinstance(group.element, StructLayout):
-            for field in group.element._fields:
+            for field in fields_of(group.element):
                 start, is_row = address + field.offset, field.name in group.lead_to_rows
                 if field.length:
                     yield from self._items(field.name, field.kind, field.length, memory, start, is_row)

@@ -64,14 +64,14 @@ class Node(NamedTuple):
         return Layout.packed(() if group.form == "record" else length, dtype_of(group.element))
 
 
-class Atlas(NamedTuple):
+class TreeLayout(NamedTuple):
     groups: list[Group]
     root: Node
     nbytes: int
     leads_to: tuple[int, np.dtype[Any]] | None  # if the root is a table with one dtype at one depth
 
     def place_of(self, node: Node) -> tuple[int, int, int]:
-        """A node in numbers alone, which mean the same in a copy of this atlas."""
+        """A node in numbers alone, which mean the same in a copy of this layout."""
         return self.groups.index(node.group), node.member, node.skipped
 
     def pointer_slots(self) -> Integers:

@@ -17,17 +17,17 @@ from rawcuda.core.types.location import is_foreign_array
 from rawcuda.core.types.numbers import ConversionError
 from rawcuda.errors import ArgumentError, ClosedError
 from rawcuda.text import describe
-from rawcuda.trees.atlas import Group
 from rawcuda.trees.bulk import join_rows
 from rawcuda.trees.declare import Struct
 from rawcuda.trees.kinds import Field, Kind, Numbers, PointerTo, StructLayout
 from rawcuda.trees.paths import path_to
+from rawcuda.trees.tree_layout import Group
 
-NULL = -1  # a pointer's number is its node's, or this, or less for one of `Survey.buffers`
+NULL = -1  # a pointer's number is its node's, or this, or less for one of `TreeScan.buffers`
 _WORTH_A_BULK_CHECK = 16
 
 
-class Gathering:
+class NodeGroupBuilder:
     """A group's nodes as they are found."""
 
     def __init__(self, group: Group) -> None:
@@ -39,17 +39,17 @@ class Gathering:
         self.targets: dict[str, array[int]] = defaultdict(partial(array, "q"))
 
 
-class Survey:
+class TreeScan:
     def __init__(self, root: object, context: Resource) -> None:
         self.root = root
-        self.gatherings: dict[tuple[str, Kind], Gathering] = {}
+        self.builders: dict[tuple[str, Kind], NodeGroupBuilder] = {}
         self.buffers: list[Buffer] = []
-        self.owners: list[Gathering] = []  # by node number
+        self.owners: list[NodeGroupBuilder] = []  # by node number
         self.homes: dict[int, tuple[int, int]] = {}  # a record inside another node: that node, and how far in
         self._context = context
         self._numbers: dict[int, int] = {}  # by the object's id
         self._unindexed: tuple[Any, ...] = ()  # the ids and numbers of the last leaves added in bulk
-        self._unvisited: deque[tuple[Gathering, Any, int]] = deque()
+        self._unvisited: deque[tuple[NodeGroupBuilder, Any, int]] = deque()
 
         try:
             if root is None or isinstance(root, Buffer) or is_foreign_array(root):
@@ -58,14 +58,14 @@ class Survey:
         except ConversionError as error:
             raise ArgumentError(f"root {error}") from None
         while self._unvisited:
-            gathering, value, number = self._unvisited.popleft()
-            element = gathering.group.element
-            if gathering.group.form == "record":
+            builder, value, number = self._unvisited.popleft()
+            element = builder.group.element
+            if builder.group.form == "record":
                 assert isinstance(element, StructLayout)
                 for field in element._links:
-                    self._visit_field(gathering, value, number, field)
-            elif not self._add_leaves_in_bulk(gathering, value):
-                self._visit_items(gathering, "", value, element, number, 0)
+                    self._visit_field(builder, value, number, field)
+            elif not self._add_leaves_in_bulk(builder, value):
+                self._visit_items(builder, "", value, element, number, 0)
 
     def refuse(self, holder: object, step: str, error: Exception) -> NoReturn:
         path = path_to(self.root, holder) + step
@@ -73,36 +73,36 @@ class Survey:
             raise ClosedError(f"{path} is unusable: {error}") from None
         raise ArgumentError(f"{path} {error}") from None
 
-    def _visit_field(self, gathering: Gathering, record: Struct, number: int, field: Field) -> None:
+    def _visit_field(self, builder: NodeGroupBuilder, record: Struct, number: int, field: Field) -> None:
         try:
             value = field_value(record, field)
             if field.length is None:
-                self._link(gathering, field.name, value, field.kind, number, field.offset)
+                self._link(builder, field.name, value, field.kind, number, field.offset)
                 return
             if not isinstance(value, list | tuple) or len(value) != field.length:
                 found = f"{len(value)} items" if isinstance(value, list | tuple) else describe(value)
                 raise ConversionError(f"takes a list of {field.length}, got {found}")
         except (ConversionError, ClosedError) as error:
             self.refuse(record, f".{field.name}", error)
-        self._visit_items(gathering, field.name, value, field.kind, number, field.offset)
+        self._visit_items(builder, field.name, value, field.kind, number, field.offset)
 
     def _visit_items(
-        self, gathering: Gathering, name: str, items: Sequence[Any], kind: Kind, number: int, offset: int
+        self, builder: NodeGroupBuilder, name: str, items: Sequence[Any], kind: Kind, number: int, offset: int
     ) -> None:
         for index, item in enumerate(items):
             try:
-                self._link(gathering, name, item, kind, number, offset + index * kind.nbytes)
+                self._link(builder, name, item, kind, number, offset + index * kind.nbytes)
             except (ConversionError, ClosedError) as error:
                 self.refuse(items, f"[{index}]", error)
 
     def _link(
-        self, gathering: Gathering, name: str, value: Any, kind: Kind, number: int, offset: int
+        self, builder: NodeGroupBuilder, name: str, value: Any, kind: Kind, number: int, offset: int
     ) -> None:
         """Note the pointer, or the embedded struct, at some offset in a node."""
         if isinstance(kind, PointerTo):
-            gathering.targets[name].append(self._point(value, kind.target))
+            builder.targets[name].append(self._point(value, kind.target))
             if isinstance(kind.target, StructLayout) and isinstance(value, list | tuple):
-                gathering.group.lead_to_rows.add(name)
+                builder.group.lead_to_rows.add(name)
             return
         if not isinstance(value, Struct) or value._layout is not kind:
             raise ConversionError(f"takes a {kind.name}, got {describe(value)}")
@@ -148,39 +148,39 @@ class Survey:
 
     def _node(self, form: Any, element: Kind, identity: object, value: object) -> int:
         """The number of the node for an object, which is made at first sight."""
-        gathering = self._gathering(form, element)
+        builder = self._builder_for(form, element)
         number = self._numbers.get(id(identity))
-        if number is not None and self.owners[number] is gathering:
+        if number is not None and self.owners[number] is builder:
             return number
         if number is not None and not isinstance(identity, tuple):  # equal tuples may be one object by chance
             other = self.owners[number].group.element
             raise ConversionError(
                 f"points to it as {element.name}, but another pointer has it as {other.name}"
             )
-        self._numbers[id(identity)] = number = self._new_node(gathering, value)
+        self._numbers[id(identity)] = number = self._new_node(builder, value)
         return number
 
-    def _new_node(self, gathering: Gathering, value: Any) -> int:
-        number, group = len(self.owners), gathering.group
+    def _new_node(self, builder: NodeGroupBuilder, value: Any) -> int:
+        number, group = len(self.owners), builder.group
         if isinstance(group.element, Numbers):
             if value.ndim != 1:
-                group.shapes[len(gathering.numbers)] = value.shape
-            gathering.lengths.append(value.size)
+                group.shapes[len(builder.numbers)] = value.shape
+            builder.lengths.append(value.size)
             # An empty node has room for one element, so that its address is its own.
             value = (value if value.size else np.zeros(group.element.shape, value.dtype)).reshape(-1)
         else:
-            gathering.lengths.append(1 if group.form == "record" else len(value))
-            self._unvisited.append((gathering, value, number))
-        self.owners.append(gathering)
-        gathering.values.append(value)
-        gathering.numbers.append(number)
+            builder.lengths.append(1 if group.form == "record" else len(value))
+            self._unvisited.append((builder, value, number))
+        self.owners.append(builder)
+        builder.values.append(value)
+        builder.numbers.append(number)
         return number
 
-    def _gathering(self, form: Any, element: Kind) -> Gathering:
-        found = self.gatherings.get((form, element))
-        return found or self.gatherings.setdefault((form, element), Gathering(Group(form, element)))
+    def _builder_for(self, form: Any, element: Kind) -> NodeGroupBuilder:
+        found = self.builders.get((form, element))
+        return found or self.builders.setdefault((form, element), NodeGroupBuilder(Group(form, element)))
 
-    def _add_leaves_in_bulk(self, table: Gathering, items: Sequence[Any]) -> bool:
+    def _add_leaves_in_bulk(self, table: NodeGroupBuilder, items: Sequence[Any]) -> bool:
         pointer = table.group.element
         if (
             len(items) < _WORTH_A_BULK_CHECK
@@ -193,11 +193,11 @@ class Survey:
         fits = target is None or (isinstance(target, Numbers) and (target.dtype, target.shape) == (dtype, ()))
         rows = join_rows(items, dtype) if is_plain and fits else None
         self._index_bulk()
-        has_leaves = any(form == "leaf" for form, _ in self.gatherings)
+        has_leaves = any(form == "leaf" for form, _ in self.builders)
         if rows is None or (has_leaves and not self._numbers.keys().isdisjoint(rows.ids.tolist())):
             return False
         numbers = np.arange(len(self.owners), len(self.owners) + len(items))
-        leaves = self._gathering("leaf", _element(dtype, target))
+        leaves = self._builder_for("leaf", _element(dtype, target))
         self._unindexed = rows.ids, numbers
         self.owners += [leaves] * len(items)
         leaves.values += rows.runs

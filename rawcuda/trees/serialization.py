@@ -1,4 +1,4 @@
-"""An atlas as bytes, for a process that may lack the struct classes. See docs/keeper-protocol.md."""
+"""A tree layout as bytes, for a process that may lack the struct classes. See docs/keeper-protocol.md."""
 
 from __future__ import annotations
 
@@ -11,35 +11,36 @@ import numpy as np
 
 from rawcuda.core.types.dtypes import dtype_from_text, dtype_to_text
 from rawcuda.errors import ArgumentError, Error
-from rawcuda.trees.atlas import Atlas, Group, Node
 from rawcuda.trees.declare import Struct
 from rawcuda.trees.kinds import Kind, Member, Numbers, PointerTo, StructLayout
+from rawcuda.trees.tree_layout import Group, Node, TreeLayout
 
 FORMAT = 1
 
 
-def dump(atlas: Atlas) -> bytes:
+def dump(tree_layout: TreeLayout) -> bytes:
     structs: list[StructLayout] = []
     groups = [
         [group.form, _spelled(group.element, structs), [*group.shapes.items()], sorted(group.lead_to_rows)]
-        for group in atlas.groups
+        for group in tree_layout.groups
     ]
     header = {
         "format": FORMAT,
         "structs": _described(structs),
         "groups": groups,
-        "root": atlas.place_of(atlas.root),
-        "nbytes": atlas.nbytes,
-        "leads_to": atlas.leads_to and [atlas.leads_to[0], dtype_to_text(atlas.leads_to[1])],
+        "root": tree_layout.place_of(tree_layout.root),
+        "nbytes": tree_layout.nbytes,
+        "leads_to": tree_layout.leads_to
+        and [tree_layout.leads_to[0], dtype_to_text(tree_layout.leads_to[1])],
     }
     file = io.BytesIO()
     file.write(json.dumps(header).encode() + b"\n")
-    for group in atlas.groups:
+    for group in tree_layout.groups:
         np.save(file, np.array([group.offsets, group.lengths], np.int64))
     return file.getvalue()
 
 
-def load(data: bytes) -> Atlas:
+def load(data: bytes) -> TreeLayout:
     file = io.BytesIO(data)
     header = json.loads(file.readline())
     if header["format"] != FORMAT:
@@ -53,7 +54,7 @@ def load(data: bytes) -> Atlas:
         by_member = {member: tuple(shape) for member, shape in shapes}
         groups.append(Group(form, _kind(element, structs), offsets, lengths, by_member, set(lead_to_rows)))
     (group, *place), leads_to = header["root"], header["leads_to"]
-    return Atlas(
+    return TreeLayout(
         groups,
         Node(groups[group], *place),
         header["nbytes"],
