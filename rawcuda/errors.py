@@ -2,7 +2,19 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, Literal, TypeAlias
+
+KernelErrorKind: TypeAlias = Literal[
+    "out_of_bounds",
+    "freed",
+    "misaligned",
+    "read_only",
+    "barrier",
+    "race",
+    "stream_race",
+    "uninitialized",
+    "other",
+]
 
 
 class Error(Exception):
@@ -74,7 +86,18 @@ class OutOfMemoryError(CudaError, MemoryError):
 
 
 class KernelError(CudaError):
-    """A kernel's bad access or fault, which debug mode found at its launch."""
+    """A mistake in a kernel, or in the order of the device's work, that debug mode found.
+
+    `kind` is "out_of_bounds", "freed", "misaligned", "read_only", "barrier", "race", "stream_race",
+    "uninitialized" or "other".
+    """
+
+    def __init__(self, message: str, code: int, name: str, kind: KernelErrorKind = "other") -> None:
+        super().__init__(message, code, name)
+        self.kind = kind
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (str(self), self.code, self.name, self.kind)
 
 
 class CleanupWarning(RuntimeWarning):
@@ -90,5 +113,7 @@ class LayoutWarning(UserWarning):
 
 
 def reworded(error: CudaError, message: str) -> CudaError:
-    """Return an error with the same class and status as `error`, and another message."""
-    return type(error)(message, error.code, error.name)
+    """Return a copy of `error` with another message."""
+    make, (_, *fields) = error.__reduce__()
+    copy: CudaError = make(message, *fields)
+    return copy

@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
+
+if TYPE_CHECKING:
+    from rawcuda.raw.kernel_checks import KernelChecker
 
 # A driver declares its capabilities through `resolve`, under this symbol. A wrapper that only forwards
 # `resolve` therefore forwards the capabilities too.
@@ -29,6 +32,13 @@ class DriverCapabilities(NamedTuple):
     # Waits for every stream of the current context without disturbing a capture, and returns a status.
     # Without it, rawcuda relies on cuMemFree to do that.
     wait_for_all_streams: Callable[[], int] | None = None
+    # The driver interprets kernels, so debug mode need not rewrite them. This takes a module's handle, and
+    # the checker that the driver must consult whenever it runs one of that module's kernels.
+    check_module: Callable[[int, KernelChecker], None] | None = None
+    # Makes the driver remember which bytes have been written, in all memory that is allocated from now on.
+    track_initialization: Callable[[], None] | None = None
+    # Returns a phrase for the message of a timeout, such as "kernel spin is running, at PTX line 20", or "".
+    describe_running_kernel: Callable[[], str] | None = None
     # The `rawcuda.debug.Debugger` that is part of this driver, if there is one.
     debugger: object = None
 
