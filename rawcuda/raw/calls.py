@@ -6,7 +6,7 @@ from collections.abc import Callable, Container, Sequence
 from typing import TYPE_CHECKING
 
 from rawcuda.errors import CudaError
-from rawcuda.raw.failures import status_name
+from rawcuda.raw.failures import logged_reason, status_name
 
 if TYPE_CHECKING:
     from rawcuda.raw.api import Api
@@ -46,3 +46,13 @@ def explain_address(cu: Api, address: object) -> str:
 def has_faulted(cu: Api) -> bool:
     """Return whether an error has already reported a kernel fault, after which every call fails."""
     return cu._failures.first_fault is not None
+
+
+def note_fault(cu: Api, summary: str) -> None:
+    """Have later errors quote `summary` as the first kernel fault, unless they have one already."""
+    cu._failures.first_fault = cu._failures.first_fault or summary
+
+
+def reason_in_log(cu: Api, symbol: str, status: int) -> str:
+    """Return the reason that the driver logged for a call that has just failed on this thread, or ""."""
+    return logged_reason(cu._read_log(), symbol, status)

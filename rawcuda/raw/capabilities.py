@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import TYPE_CHECKING, NamedTuple
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 if TYPE_CHECKING:
     from rawcuda.raw.kernel_checks import KernelChecker
@@ -39,7 +39,17 @@ class DriverCapabilities(NamedTuple):
     track_initialization: Callable[[], None] | None = None
     # Returns a phrase for the message of a timeout, such as "kernel spin is running, at PTX line 20", or "".
     describe_running_kernel: Callable[[], str] | None = None
-    # The `rawcuda.debug.Debugger` that is part of this driver, if there is one.
+    # Is told when a context starts (True) or stops (False) using memory that rawcuda does not own. It takes
+    # the `AddressRange`, and is called with a lock held, so it must not block.
+    note_external_range: Callable[[Any, bool], None] | None = None
+    # Is told which objects a launch's arguments are, so every launch takes the general path. It takes the
+    # address of the `kernelParams` table, the arguments, and the `Region` of each foreign array by its index.
+    note_arguments: Callable[[int, Sequence[object], Mapping[int, Any]], None] | None = None
+    # These replace cuStreamQuery and cuEventQuery where rawcuda asks for its own bookkeeping, and not because
+    # the program waits. They take a `c_void_p.from_param` handle, and may call finished work unfinished.
+    peek_stream: Callable[[Any], int] | None = None
+    peek_event: Callable[[Any], int] | None = None
+    # Debug mode's state, if debug mode is part of this driver.
     debugger: object = None
 
     def report(self, answers: list[DriverCapabilities]) -> int:
