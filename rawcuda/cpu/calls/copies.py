@@ -10,6 +10,7 @@ from rawcuda import raw
 from rawcuda.cpu.calls.allocations import find_region
 from rawcuda.cpu.calls.devices import MAX_PITCH
 from rawcuda.cpu.calls.table import IMPLEMENTED, Out, call
+from rawcuda.cpu.calls.virtual import find_run_of_mappings
 from rawcuda.cpu.memory import DEVICE_ADDRESSES, Lanes, Region, host_bytes
 from rawcuda.cpu.status import require
 from rawcuda.cpu.system import System
@@ -29,11 +30,11 @@ class _Rectangle(NamedTuple):
     """The bytes of an operand, as a two-dimensional array."""
 
     rows: Lanes
-    region: Region | None  # It is None for pageable host memory.
+    regions: list[Region]  # Pageable host memory has none, and only mapped memory can have several.
 
     def live_rows(self) -> Lanes:
         """Return the rows. Raises StatusError if their memory was freed after the work was queued."""
-        is_live = self.region is None or self.region.store
+        is_live = all(region.store for region in self.regions)
         require(
             is_live, "memory was freed before a queued copy or fill used it", raw.CUDA_ERROR_ILLEGAL_ADDRESS
         )
@@ -41,7 +42,7 @@ class _Rectangle(NamedTuple):
 
 
 def _rectangle(system: System, operand: _Operand, width: int, height: int, *, writes: bool) -> _Rectangle:
-    """Check that an operand is within one region or in host memory, and return its bytes."""
+    """Check that an operand is in memory that a copy may use, and return its bytes."""
     require(
         operand.memory_type in (_HOST, _DEVICE, _EITHER),
         "the CPU driver does not support CUDA arrays",
@@ -52,23 +53,25 @@ def _rectangle(system: System, operand: _Operand, width: int, height: int, *, wr
         f"the pitch must be {width} to {MAX_PITCH} bytes, got {operand.pitch}",
     )
     nbytes = (height - 1) * operand.pitch + width
-    region = None
-    if (
-        operand.memory_type == _DEVICE
-        or operand.address in DEVICE_ADDRESSES
-        or system.space.find(operand.address)
-    ):
-        region = find_region(system, operand.address, nbytes)
-        require(
-            operand.memory_type != _HOST or operand.address not in DEVICE_ADDRESSES,
-            f"{operand.address:#x} is not a host address",
-        )
+    regions, data = _find_bytes(system, operand, nbytes)
+    for region in regions:
         if region.access is not None:
             why_forbidden = region.why_forbidden(region.device or 0, writes=writes)
             require(not why_forbidden, f"{operand.address:#x} is in a mapping {why_forbidden}")
-    require(operand.address, "the host pointer is NULL")
-    data = region.bytes_at(operand.address, nbytes) if region else host_bytes(operand.address, nbytes)
-    return _Rectangle(np.ndarray((height, width), np.uint8, data, 0, (operand.pitch, 1)), region)
+    return _Rectangle(np.ndarray((height, width), np.uint8, data, 0, (operand.pitch, 1)), regions)
+
+
+def _find_bytes(system: System, operand: _Operand, nbytes: int) -> tuple[list[Region], Lanes]:
+    """Return the regions that an operand lies in, and its bytes."""
+    memory_type, address, _ = operand
+    if memory_type != _DEVICE and address not in DEVICE_ADDRESSES and not system.space.find(address):
+        require(address, "the host pointer is NULL")
+        return [], host_bytes(address, nbytes)
+    require(memory_type != _HOST or address not in DEVICE_ADDRESSES, f"{address:#x} is not a host address")
+    if run := find_run_of_mappings(system, address, nbytes):
+        return run
+    region = find_region(system, address, nbytes)
+    return [region], region.bytes_at(address, nbytes)
 
 
 def _copy(
@@ -81,8 +84,8 @@ def _copy(
     target, origin = (_rectangle(system, each, width, height, writes=each is to) for each in (to, source))
     is_on_device = to.address in DEVICE_ADDRESSES and source.address in DEVICE_ADDRESSES
     # Pageable memory may be gone once the call returns.
-    waits = (handle is None and not is_on_device) or (target.region is None and not stream.capture)
-    if origin.region is None and not waits and not stream.capture:
+    waits = (handle is None and not is_on_device) or (not target.regions and not stream.capture)
+    if not origin.regions and not waits and not stream.capture:
         origin = origin._replace(rows=origin.rows.copy())
     if waits:
         stream.require_not_capturing()

@@ -10,8 +10,8 @@ from contextlib import contextmanager
 
 from rawcuda import raw
 from rawcuda.cpu.calls.table import Out, call, put
-from rawcuda.cpu.memory import HINTED_ADDRESSES, Region
-from rawcuda.cpu.physical import GRANULARITY, PhysicalMemory
+from rawcuda.cpu.memory import HINTED_ADDRESSES, Lanes, Region, Store
+from rawcuda.cpu.physical import GRANULARITY, PhysicalMemory, reserve_host_addresses, unmap
 from rawcuda.cpu.status import StatusError, require
 from rawcuda.cpu.system import System
 
@@ -103,16 +103,20 @@ def cuMemImportFromShareableHandle(system: System, handle: Out, descriptor: int,
 @call()
 def cuMemMap(system: System, address: int, nbytes: int, offset: int, handle: int, flags: int) -> None:
     physical = _find_physical(system, handle)
-    require(not flags and address % GRANULARITY == 0 and system.reservations.find(address, nbytes))
+    reservation = system.reservations.find(address, nbytes)
+    require(not flags and address % GRANULARITY == 0 and reservation)
+    assert reservation
     require(
         (offset, nbytes) == (0, physical.nbytes),
         "the CPU driver can map only a whole allocation",
         raw.CUDA_ERROR_NOT_SUPPORTED,
     )
     require(not system.space.overlapping(address, nbytes), "a part of the range is already mapped")
+    reservation.store = reservation.store or Store(reserve_host_addresses(reservation.nbytes))
+    physical.map_over(content := reservation.bytes_at(address, nbytes))
     physical.reference_count += 1
     system.space.add(
-        Region(address, nbytes, "a mapping", "mapped", physical.store, 0, physical.device, physical, {})
+        Region(address, nbytes, "a mapping", "mapped", Store(content), 0, physical.device, physical, {})
     )
 
 
@@ -120,6 +124,7 @@ def cuMemMap(system: System, address: int, nbytes: int, offset: int, handle: int
 def cuMemUnmap(system: System, address: int, nbytes: int) -> None:
     for region in _find_mappings(system, address, nbytes):
         assert isinstance(region.owner, PhysicalMemory)
+        unmap(region.bytes_at(region.start, region.nbytes))
         _drop_reference(system, region.owner)
         system.space.remove(region)
 
@@ -138,6 +143,18 @@ def cuMemGetAccess(system: System, flags: Out, location: Out, address: int) -> N
     require(location and region and region.access is not None)
     assert region
     put(flags, (region.access or {}).get(system.device(location[0].id), 0))
+
+
+def find_run_of_mappings(system: System, address: int, nbytes: int) -> tuple[list[Region], Lanes] | None:
+    """Return the mappings of one reservation that together hold a range, and the range's bytes.
+
+    Return None if a part of the range is not mapped.
+    """
+    if (reservation := system.reservations.find(address, nbytes)) is None:
+        return None
+    regions = system.space.overlapping(address, nbytes)
+    mapped_bytes = sum(min(region.end, address + nbytes) - max(region.start, address) for region in regions)
+    return (regions, reservation.bytes_at(address, nbytes)) if mapped_bytes == nbytes else None
 
 
 def _device_of(system: System, properties: Out) -> int:
