@@ -4,6 +4,7 @@ import argparse
 import dataclasses
 import json
 import platform
+from functools import partial
 from importlib import metadata
 from pathlib import Path
 
@@ -11,12 +12,17 @@ import rawcuda
 from tools.benchmark import cpu, debug, keeper, launch, octave, pools, scaling, startup, transfers, trees
 
 BENCHMARKS = {
-    "launch": launch.run,
+    "launch": partial(launch.run, 4),
+    "launch-20": partial(launch.run, 20),
+    "launch-60": partial(launch.run, 60),
+    "launch-memory": launch.run_memory,
     "graph": launch.run_graph,
     "upload": transfers.run_upload,
     "download": transfers.run_download,
     "sweep": transfers.run_sweep,
-    "pool": pools.run,
+    "pool": pools.run_repeated,
+    "pool-changing": pools.run_changing,
+    "pool-reserved": pools.run_reserved,
     "import": startup.run_import,
     "parse": startup.run_parse,
     "tree-up": trees.run_upload,
@@ -39,6 +45,7 @@ def machine() -> dict[str, str]:
             "numpy",
             "numba",
             "torch",
+            "triton",
         ):
             found[package.name] = package.version
     try:

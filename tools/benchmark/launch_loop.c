@@ -1,14 +1,21 @@
-// The floor for a launch: cuLaunchKernelEx from C, with four changing arguments.
+// The floor for a launch: cuLaunchKernelEx from C, with arguments that change at every launch.
 
 typedef int (*Launch)(const void* config, void* function, void** parameters, void** extra);
 
-int launch_loop(Launch launch, const void* config, void* function, void* first, void* second, int count) {
-    int status = 0;
-    for (int i = 0; i < count; ++i) {
-        void *y = i % 2 ? first : second, *x = i % 2 ? second : first;
-        float a = i * 1e-6f;
-        int n = 1 + i % 32;
-        void* parameters[] = {&y, &x, &a, &n};
+// The kernel takes `pointer_count` pointers and then `integer_count` ints, at most 64 of each.
+int launch_loop(Launch launch, const void* config, void* function, void** addresses, int pointer_count,
+                int integer_count, int launches) {
+    void *pointers[64], *parameters[128];
+    int integers[64], status = 0;
+    for (int i = 0; i < launches; ++i) {
+        for (int k = 0; k < pointer_count; ++k) {
+            pointers[k] = addresses[(i + k) % pointer_count];
+            parameters[k] = &pointers[k];
+        }
+        for (int k = 0; k < integer_count; ++k) {
+            integers[k] = 3 + 2 * (i + k);
+            parameters[pointer_count + k] = &integers[k];
+        }
         status |= launch(config, function, parameters, 0);
     }
     return status;
