@@ -4,6 +4,7 @@ import gc
 import signal
 import sys
 import tempfile
+import uuid
 from pathlib import Path
 
 import pytest
@@ -75,6 +76,14 @@ def keeper_path(monkeypatch):
         yield path
         if path.is_socket():
             support.stop_daemon(path)
+
+
+@pytest.fixture(autouse=True)
+def compile_cache(monkeypatch, tmp_path_factory):
+    """This test's own cache folder for `ctx.compile`, here and in child processes. It does not exist yet."""
+    path = tmp_path_factory.getbasetemp() / f"cache-{uuid.uuid4().hex}"
+    monkeypatch.setenv("RAWCUDA_CACHE", str(path))
+    return path
 
 
 @pytest.fixture

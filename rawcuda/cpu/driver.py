@@ -43,6 +43,7 @@ class CpuDriver:
         if symbol == CAPABILITIES_SYMBOL:
             return DriverCapabilities(
                 checks_addresses=True,
+                needs_ptx=True,
                 host_address=self._host_address,
                 wait_for_all_streams=self._wait_for_all_streams,
                 set_usable_bytes=self._set_usable_bytes,

@@ -23,6 +23,7 @@ class Debugger:
         self._capabilities = cu.capabilities._replace(
             checks_addresses=True,
             checks_use_after_free=True,
+            needs_ptx=True,
             caller_location=here,
             set_usable_bytes=None,
             wait_for_all_streams=self._monitor.wait_for_all_streams,
