@@ -20,7 +20,7 @@ from rawcuda.core.global_variable import Global
 from rawcuda.core.types.numbers import unwrapped
 from rawcuda.debug import inventory
 from rawcuda.debug.extents import extents, names_memory
-from rawcuda.debug.identify import Finding, Survey, of_item
+from rawcuda.debug.identify import Finding, MemorySnapshot, of_item
 from rawcuda.errors import Error
 from rawcuda.raw import loader
 from rawcuda.raw.arguments import reader
@@ -77,7 +77,7 @@ def about_call(api: raw.Api, declaration: Declaration, arguments: Sequence[objec
     """Sentences on those addresses that may be why a call was refused."""
     if not names_memory(declaration):
         return ""
-    sentences, survey = [], Survey([api])
+    sentences, survey = [], MemorySnapshot([api])
     for extent in extents(declaration, reader(declaration)(arguments)):
         found = survey.identify(extent.address, extent.nbytes)
         expected = ("host", "pinned", "managed") if extent.is_for_the_host else survey.DEVICE_KINDS
@@ -95,7 +95,7 @@ def _explained(value: Any, apis: Sequence[raw.Api]) -> Explanation:
     subject, number = _number_in(value)
     if number is None:
         return Explanation("other", f"{subject} holds no address")
-    found = Survey(apis).identify(number % 2**64, was_float32=isinstance(value, np.float32))
+    found = MemorySnapshot(apis).identify(number % 2**64, was_float32=isinstance(value, np.float32))
     return _from(found, number % 2**64, f"{subject} {found}")
 
 
@@ -113,7 +113,7 @@ def _of_ours(value: Buffer | Global) -> Explanation:
     if isinstance(value, Global) and value.nbytes == 8 and value._place.may_hold_pointers:
         with contextlib.suppress(Error):
             stored = int(value.read(np.uint64))
-            text += f". What it holds, {stored:#x}, {Survey([memory.state.cu]).identify(stored)}"
+            text += f". What it holds, {stored:#x}, {MemorySnapshot([memory.state.cu]).identify(stored)}"
     return _from(found, address, text)
 
 

@@ -8,11 +8,11 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from rawcuda import raw
-from rawcuda.debug import inventory, stories
+from rawcuda.debug import diagnoses, inventory
+from rawcuda.debug.driver_queries import Known, host_mapping, known_to_driver
 from rawcuda.debug.inventory import Item
 from rawcuda.debug.mode.debugger import Debugger
 from rawcuda.debug.mode.ledger import Block, Ledger
-from rawcuda.debug.outside import Known, host_mapping, known_to_driver
 from rawcuda.errors import Error
 from rawcuda.spans import NEAR_NULL, Span, nearest
 
@@ -41,7 +41,7 @@ class Finding(NamedTuple):
         return ". ".join([text, *self.stories])
 
 
-class Survey:
+class MemorySnapshot:
     """What is live on some drivers at one moment."""
 
     DEVICE_KINDS = ("buffer", "global", "kept", "device", "managed", "pinned")
@@ -65,9 +65,9 @@ class Survey:
         if found.kind in self.DEVICE_KINDS and found.span and found.span.start == address and not was_float32:
             return found
         live = [*self._items, *(b.usable for ledger in self._ledgers for b in ledger.live_blocks())]
-        likely = [*stories.mangled_addresses(address, live)]
+        likely = [*diagnoses.mangled_addresses(address, live)]
         if found.kind == "unknown" and not likely:
-            likely += stories.data_in(address)
+            likely += diagnoses.data_in(address)
         return found._replace(stories=(*found.stories, *likely))
 
     def _ours(self, address: int, nbytes: int) -> Finding | None:

@@ -28,8 +28,8 @@ from rawcuda.core.types.dtypes import Array
 from rawcuda.core.types.layout import Layout, Region
 from rawcuda.debug import inventory
 from rawcuda.debug.diagrams.boxes import Box, Row
-from rawcuda.debug.identify import Survey
-from rawcuda.debug.outside import host_mapping
+from rawcuda.debug.driver_queries import host_mapping
+from rawcuda.debug.identify import MemorySnapshot
 from rawcuda.errors import ArgumentError
 from rawcuda.ptx.names import source_name
 from rawcuda.raw import loader
@@ -54,7 +54,7 @@ class Walk:
         self._max_boxes, self._max_rows = max_boxes, max_rows
         self._boxes: dict[Hashable, Box] = {}
         self._unread: deque[tuple[Box, Callable[[], Iterable[Row]]]] = deque()
-        self._surveys: dict[ContextState | None, Survey] = {}
+        self._surveys: dict[ContextState | None, MemorySnapshot] = {}
 
     def from_handles(self, handles: list[tuple[str, object]]) -> list[Box]:
         roots = [Box("host", f"{name}: {type(thing).__name__}".removeprefix(": ")) for name, thing in handles]
@@ -125,9 +125,9 @@ class Walk:
                 return self._to_global(name, program, _place_at(program, address), address)
             return self._to_memory(name, memory, address)
         if state not in self._surveys:
-            self._surveys[state] = Survey([state.cu] if state else loader.loaded())
+            self._surveys[state] = MemorySnapshot([state.cu] if state else loader.loaded())
         found = self._surveys[state].identify(address)
-        if found.span and found.kind in Survey.DEVICE_KINDS:
+        if found.span and found.kind in MemorySnapshot.DEVICE_KINDS:
             box = Box("host" if found.kind == "pinned" else "device", found.span.label, found.span.start)
             return self._arrow(name, address, found.span.start, box, list)
         return Row(

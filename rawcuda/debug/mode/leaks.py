@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from rawcuda import context, raw
 from rawcuda.core.extension import Allocation, LoadedModule, Resource, collect, staging_addresses
 from rawcuda.debug import inventory
-from rawcuda.debug.mode import contexts
+from rawcuda.debug.mode.interceptors import contexts
 from rawcuda.text import counted
 
 if TYPE_CHECKING:

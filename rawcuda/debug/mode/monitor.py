@@ -12,11 +12,11 @@ from typing import Any
 from rawcuda import raw
 from rawcuda.core.extension import ContextBarrier, FastCalls
 from rawcuda.debug.extents import extents, names_memory
-from rawcuda.debug.mode import allocations, contexts, launches, modules  # noqa: F401 (they register)
+from rawcuda.debug.mode.interceptors import contexts
+from rawcuda.debug.mode.interceptors.table import INTERCEPTORS
 from rawcuda.debug.mode.ledger import Ledger
 from rawcuda.debug.mode.options import Options
 from rawcuda.debug.mode.places import here
-from rawcuda.debug.mode.table import INTERCEPTORS
 from rawcuda.errors import CudaError, KernelError
 from rawcuda.raw.arguments import declarations, reader
 from rawcuda.raw.declare import Declaration

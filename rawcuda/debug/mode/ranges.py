@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING
 
 from rawcuda import raw
 from rawcuda.core.extension import STATES, Allocation
+from rawcuda.debug.driver_queries import host_mapping, known_to_driver
 from rawcuda.debug.mode.ledger import Block, ContextRecord
 from rawcuda.debug.mode.watch import Range, Watch
-from rawcuda.debug.outside import host_mapping, known_to_driver
 from rawcuda.spans import BEYOND_ANY_MEMORY, NEAR_NULL, Span
 
 if TYPE_CHECKING:

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
 from rawcuda import raw
-from rawcuda.debug import stories
+from rawcuda.debug import diagnoses
 from rawcuda.debug.mode.ledger import Block, ModuleRecord
 from rawcuda.debug.mode.places import here
 from rawcuda.debug.mode.rewrite import Site, split_site
@@ -117,7 +117,7 @@ class Report:
         likely = (
             []
             if block
-            else [*stories.mangled_addresses(address, self._live())] or [*stories.data_in(address)]
+            else [*diagnoses.mangled_addresses(address, self._live())] or [*diagnoses.data_in(address)]
         )
         return [
             *(story[0].lower() + story[1:] for story in likely),

@@ -10,11 +10,11 @@ from typing import TYPE_CHECKING, Any
 
 from rawcuda import raw
 from rawcuda.core.extension import poll_until_done
-from rawcuda.debug.mode import contexts
+from rawcuda.debug.mode.interceptors import contexts
+from rawcuda.debug.mode.interceptors.table import Real, intercepts
 from rawcuda.debug.mode.ledger import ContextRecord
 from rawcuda.debug.mode.ranges import Territory
 from rawcuda.debug.mode.report import Report
-from rawcuda.debug.mode.table import Real, intercepts
 from rawcuda.errors import CudaError
 from rawcuda.ptx.names import source_name
 from rawcuda.raw.failures import STICKY

@@ -10,10 +10,10 @@ from typing import TYPE_CHECKING, Any
 from rawcuda import raw
 from rawcuda.core.device import Device
 from rawcuda.core.extension import virtual
-from rawcuda.debug.mode import contexts
+from rawcuda.debug.mode.interceptors import contexts
+from rawcuda.debug.mode.interceptors.table import Real, intercepts
 from rawcuda.debug.mode.ledger import Block, ContextRecord, freed_here
 from rawcuda.debug.mode.places import here
-from rawcuda.debug.mode.table import Real, intercepts
 from rawcuda.errors import CudaError, OutOfMemoryError
 from rawcuda.spans import Span
 

@@ -10,11 +10,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from rawcuda import raw
-from rawcuda.debug.mode import contexts
+from rawcuda.debug.mode.interceptors import contexts
+from rawcuda.debug.mode.interceptors.table import Real, intercepts
 from rawcuda.debug.mode.ledger import Block, ModuleRecord, freed_here
 from rawcuda.debug.mode.places import here
 from rawcuda.debug.mode.rewrite import GLOBAL_GAP, WATCH, Rewritten
-from rawcuda.debug.mode.table import Real, intercepts
 from rawcuda.debug.mode.watch import Watch
 from rawcuda.errors import CudaError, ImageError, UncheckedWarning
 from rawcuda.ptx.names import source_name

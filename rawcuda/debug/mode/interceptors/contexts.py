@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING, Any
 
 from rawcuda import raw
 from rawcuda.core.extension import primary_handle
+from rawcuda.debug.mode.interceptors.table import Real, intercepts
 from rawcuda.debug.mode.ledger import ContextRecord
 from rawcuda.debug.mode.places import here
-from rawcuda.debug.mode.table import Real, intercepts
 
 if TYPE_CHECKING:
     from rawcuda.debug.mode.monitor import Monitor
