@@ -1,4 +1,4 @@
-"""The public `Context`: the core's, with the features whose code is imported when first used."""
+"""The public `Context`: the core's, plus the features whose code is imported on first use."""
 
 from __future__ import annotations
 
@@ -9,8 +9,10 @@ from typing import TYPE_CHECKING
 from rawcuda import raw
 from rawcuda.core.context import BaseContext
 from rawcuda.core.device import Device, as_device
+from rawcuda.core.extension import api_of, resource_of
 from rawcuda.core.types.dtypes import Array
 from rawcuda.core.types.layout import ShapeLike
+from rawcuda.raw.calls import has_faulted
 
 if TYPE_CHECKING:
     from numpy.typing import DTypeLike
@@ -20,31 +22,31 @@ if TYPE_CHECKING:
 
 
 class Context(BaseContext):
-    """A hold on a device's primary context, the one that PyTorch and CuPy use.
+    """A reference to a device's primary context, which is the one that PyTorch and CuPy use.
 
-    It is never left current: every call activates it as needed, from any thread. Closing it closes all
-    that was made through it, detached memory aside.
+    Each call makes it current and then restores the thread's own, so any thread can use it. Closing it closes
+    everything that was made through it, apart from detached memory.
     """
 
     def upload_tree(self, value: object) -> Tree:
-        """A structure of lists, arrays and `rawcuda.trees.Struct` objects, as pointers in one block."""
-        from rawcuda.trees.tree import upload_tree
+        """Upload nested lists, arrays and `rawcuda.trees.Struct` objects, as pointers in one allocation."""
+        from rawcuda.trees.upload import upload_tree
 
         return upload_tree(self._resource, value)
 
     def upload_flat(self, rows: Iterable[object]) -> Flat:
-        """Ragged rows of one dtype, as a buffer of their values and one of where each row starts."""
+        """Upload ragged rows of one dtype, as a buffer of their values and a buffer of their offsets."""
         from rawcuda.trees.flat import upload_flat
 
         return upload_flat(self, rows)
 
     def read_heap(self, address: int, shape: ShapeLike, dtype: DTypeLike) -> Array:
-        """Read memory that a kernel got from `malloc`. A bad address cannot be caught, and is a fault."""
-        return self._heap_copier.read(self, address, shape, dtype)
+        """Read memory that a kernel got from `malloc`. A wrong address or size is a kernel fault."""
+        return self._heap_copier.read(address, shape, dtype)
 
     def write_heap(self, address: int, array: object) -> None:
-        """Write to memory that a kernel got from `malloc`. The address cannot be checked."""
-        self._heap_copier.write(self, address, array)
+        """Write to memory that a kernel got from `malloc`. A wrong address or size is a kernel fault."""
+        self._heap_copier.write(address, array)
 
     @cached_property
     def _heap_copier(self) -> HeapCopier:
@@ -54,7 +56,7 @@ class Context(BaseContext):
 
 
 class _SharedContext(Context):
-    """The context that `shared_context` gives. Other code counts on it, so closing it does nothing."""
+    """The context that `shared_context` returns. Other code relies on it, so closing it does nothing."""
 
     def _close(self) -> bool:
         return True
@@ -64,8 +66,28 @@ _shared: dict[Device, Context] = {}
 
 
 def shared_context(device: int | Device = 0, *, driver: str | raw.Driver | None = None) -> Context:
-    """The same primary `Context` on every call, alive until the process ends. Closing it does nothing."""
+    """Return the same primary `Context` on every call. Closing it does nothing.
+
+    It lives until the process ends, unless a kernel faults or other code resets the driver's context.
+    """
     device = as_device(device, driver)
-    if (known := _shared.get(device)) and not known._resource.state.is_alive():
-        _shared.pop(device, None)
+    if (known := _shared.get(device)) and resource_of(known).state.is_alive():
+        return known
+    _forget_unusable_contexts()
     return _shared.get(device) or _shared.setdefault(device, _SharedContext(device))
+
+
+def shared_contexts() -> list[Context]:
+    """Return the contexts that `shared_context` is keeping alive."""
+    return list(_shared.values())
+
+
+def _forget_unusable_contexts() -> None:
+    """Let go of the shared contexts that can never work again, so that their drivers can be collected."""
+    for device, context in _shared.copy().items():
+        state = resource_of(context).state
+        # Another thread may have replaced this context already.
+        if (state.closed_reason or has_faulted(api_of(device))) and _shared.get(device) is context:
+            _shared.pop(device, None)
+            state.resident.clear()
+            state.detached.clear()

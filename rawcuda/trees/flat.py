@@ -13,20 +13,23 @@ from rawcuda.core.buffer import Buffer
 from rawcuda.core.context import BaseContext
 from rawcuda.core.extension import closed_on_error
 from rawcuda.core.types.conversion import typed_array
-from rawcuda.core.types.dtypes import Array
+from rawcuda.core.types.dtypes import Array, is_same_type
 from rawcuda.core.types.numbers import error_prefix
 from rawcuda.errors import ArgumentError
 from rawcuda.text import describe
 
 
 class Flat(NamedTuple):
-    """Row `i` is `values[offsets[i] : offsets[i + 1]]`. The offsets are int64, and count elements."""
+    """Ragged rows in two buffers, where row `i` is `values[offsets[i] : offsets[i + 1]]`.
+
+    The offsets are int64, and count elements.
+    """
 
     values: Buffer
     offsets: Buffer
 
     def download(self) -> list[Array]:
-        """The rows, as views of one array."""
+        """Return the rows, as views of one array."""
         values = self.values.download()
         return [values[start:end] for start, end in itertools.pairwise(self.offsets.download().tolist())]
 
@@ -44,23 +47,29 @@ class Flat(NamedTuple):
 
 
 def upload_flat(ctx: BaseContext, rows: Iterable[Any]) -> Flat:
+    """Join rows of one dtype, and upload their values and offsets."""
     arrays = list(rows) if np.iterable(rows) else []
     if not arrays:
         raise ArgumentError(
-            f"upload_flat takes one row or more, to have a dtype; got {describe(rows)} with none"
+            f"upload_flat takes one row or more, to know the dtype; got {describe(rows)} with no rows"
         )
-    if set(map(type, arrays)) != {np.ndarray} or len(set(map(attrgetter("dtype", "ndim"), arrays))) > 1:
-        arrays = [_row(index, row) for index, row in enumerate(arrays)]
-        if odd := next((index for index, row in enumerate(arrays) if row.dtype != arrays[0].dtype), None):
-            raise ArgumentError(f"rows[{odd}] is {arrays[odd].dtype}, but rows[0] is {arrays[0].dtype}")
-    _row(0, arrays[0])
+    dtype = _checked_row(0, arrays[0]).dtype
+    if set(map(type, arrays)) != {np.ndarray} or set(map(attrgetter("dtype", "ndim"), arrays)) != {
+        (dtype, 1)
+    }:
+        arrays = [_checked_row(index, row) for index, row in enumerate(arrays)]
+        for index, row in enumerate(arrays):
+            if not is_same_type(row.dtype, dtype):
+                raise ArgumentError(f"rows[{index}] is {row.dtype}, but rows[0] is {dtype}")
+            arrays[index] = row.view(dtype)
     offsets = np.cumsum(np.fromiter(itertools.chain([0], map(len, arrays)), np.int64))
-    values = ctx.upload(np.concatenate(arrays))
+    # Without `dtype`, NumPy would remove the padding of records.
+    values = ctx.upload(np.concatenate(arrays, dtype=dtype))
     with closed_on_error(values):
         return Flat(values, ctx.upload(offsets))
 
 
-def _row(index: int, value: object) -> Array:
+def _checked_row(index: int, value: object) -> Array:
     with error_prefix(f"rows[{index}]"):
         row = typed_array(value)
     if row.ndim != 1:

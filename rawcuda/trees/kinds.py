@@ -3,20 +3,27 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, ClassVar, NamedTuple, TypeAlias
 
 import numpy as np
+
+from rawcuda.core.extension import DeviceStruct
+from rawcuda.core.types.dtypes import DType
+from rawcuda.errors import ArgumentError
+
+# This limits how deep types nest by value. It does not limit the depth of data, such as a list's length.
+MAX_TYPE_DEPTH = 100
 
 
 @dataclass(frozen=True)
 class Numbers:
-    """A number, a vector or a fixed array of either."""
+    """The type of a number, of a vector such as `float4`, or of a fixed array of either."""
 
     name: str
-    dtype: np.dtype[Any]
+    dtype: DType
     shape: tuple[int, ...]
     alignment: int
 
@@ -27,7 +34,7 @@ class Numbers:
 
 @dataclass(frozen=True)
 class PointerTo:
-    """`target` is None for `void*`, whose values say for themselves what they are."""
+    """A pointer type. `target` is None for `void*`, which takes its type from the value that it is given."""
 
     target: Kind | None
     nbytes = alignment = 8
@@ -37,25 +44,8 @@ class PointerTo:
         return f"{self.target.name if self.target else 'void'}*"
 
 
-class Field(NamedTuple):
-    name: str
-    kind: Kind
-    length: int | None  # of a fixed array of pointers or structs
-    offset: int
-
-    @property
-    def nbytes(self) -> int:
-        return self.kind.nbytes * (self.length or 1)
-
-    def places_in(self, records: Any) -> Any:
-        """The offset of each of its elements, in each of the records at an array of offsets."""
-        return (
-            records[:, None] + np.arange(self.offset, self.offset + self.nbytes, self.kind.nbytes)
-        ).ravel()
-
-
 class Member(NamedTuple):
-    """A field as it is declared."""
+    """A field as it is declared, before it has an offset."""
 
     name: str
     kind: Kind
@@ -63,40 +53,128 @@ class Member(NamedTuple):
     alignment: int
 
 
-class StructLayout:
-    """Where a struct's fields lie. `str()` of it is a table."""
+class Field(NamedTuple):
+    """A field at its offset in a struct. Only a fixed array of pointers or structs has a `length`."""
 
-    def __init__(self, cls: Any, alignment: int) -> None:
-        self.name: str = cls.__name__
-        self._cls = cls
-        self._least_alignment = alignment
+    name: str
+    kind: Kind
+    length: int | None
+    offset: int
+
+    @property
+    def nbytes(self) -> int:
+        return self.kind.nbytes * (self.length or 1)
+
+    def element_offsets(self, record_offsets: Any) -> Any:
+        """Return the offset of each element of this field, in each of the records at an array of offsets."""
+        within_record = np.arange(self.offset, self.offset + self.nbytes, self.kind.nbytes)
+        return (record_offsets[:, None] + within_record).ravel()
+
+
+class StructBase(DeviceStruct):
+    """The part of `Struct` that uploads and downloads need."""
+
+    # A name with double underscores cannot collide with the user's field names.
+    __layout__: ClassVar[StructLayout]
+
+
+class StructLayout:
+    """A struct type, with its fields at the offsets that C++ gives them.
+
+    The declaration is read on first use, because a pointer may name a struct that is declared later.
+    """
+
+    def __init__(
+        self, cls: type[StructBase], names: tuple[str, ...], alignment: int, read: Callable[[], list[Member]]
+    ) -> None:
+        self.cls, self.name, self.field_names = cls, cls.__name__, names
+        self._min_alignment, self._read_members = alignment, read
+
+    @cached_property
+    def members(self) -> list[Member]:
+        return self._read_members()
+
+    @cached_property
+    def depth(self) -> int:
+        """The number of levels of structs in this one, counting itself.
+
+        Raises ArgumentError if a struct contains itself, or if there are too many levels.
+        """
+        # This maps each struct of one level to the structs that it is embedded in.
+        level: dict[StructLayout, tuple[StructLayout, ...]] = {self: ()}
+        for depth in range(1, MAX_TYPE_DEPTH + 1):
+            level = {
+                member.kind: (*outers, struct)
+                for struct, outers in level.items()
+                for member in struct.members
+                if isinstance(member.kind, StructLayout)
+            }
+            if not level:
+                return depth
+            if name := next((struct.name for struct, outers in level.items() if struct in outers), None):
+                raise ArgumentError(f"{name} contains itself; use Pointer[{name!r}]")
+        raise ArgumentError(f"{self.name} embeds structs more than {MAX_TYPE_DEPTH} levels deep; use Pointer")
 
     @cached_property
     def alignment(self) -> int:
-        return max([self._least_alignment, *(max(m.alignment, m.kind.alignment) for m in self._members)])
+        self.depth  # noqa: B018 (This refuses a declaration for which the recursion below would not end.)
+        return max([self._min_alignment, *(max(m.alignment, m.kind.alignment) for m in self.members)])
+
+    @cached_property
+    def fields(self) -> list[Field]:
+        fields, end = [], 0
+        for name, kind, length, alignment in self.members:
+            fields.append(Field(name, kind, length, end + -end % max(alignment, kind.alignment)))
+            end = fields[-1].offset + fields[-1].nbytes
+        return fields
+
+    @cached_property
+    def links(self) -> list[Field]:
+        """The fields that are pointers or structs."""
+        return [field for field in self.fields if not isinstance(field.kind, Numbers)]
 
     @cached_property
     def nbytes(self) -> int:
-        end = self._fields[-1].offset + self._fields[-1].nbytes if self._fields else 1
-        return end + -end % self.alignment
-
-    @property
-    def offsets(self) -> Mapping[str, int]:
-        return {field.name: field.offset for field in self._fields}
+        alignment = self.alignment
+        end = self.fields[-1].offset + self.fields[-1].nbytes if self.fields else 1
+        return end + -end % alignment
 
     @cached_property
-    def dtype(self) -> np.dtype[Any]:
-        """For NumPy, with each pointer as a uint64."""
-        formats = [(dtype_of(f.kind), (f.length,) if f.length else ()) for f in self._fields]
-        spec: Any = {"names": [*self.offsets], "formats": formats, "offsets": [*self.offsets.values()]}
-        dtype: np.dtype[Any] = np.dtype(spec | {"itemsize": self.nbytes})
+    def dtype(self) -> DType:
+        """The struct as a NumPy record, in which each pointer is a uint64."""
+        description: Any = {
+            "itemsize": self.nbytes,
+            "names": self.field_names,
+            "formats": [(dtype_of(f.kind), (f.length,) if f.length else ()) for f in self.fields],
+            "offsets": [field.offset for field in self.fields],
+        }
+        dtype: DType = np.dtype(description)
         return dtype
 
+    @cached_property
+    def has_pointers(self) -> bool:
+        return any(holds_pointers(field.kind) for field in self.links)
+
+    @cached_property
+    def report(self) -> LayoutReport:
+        offsets = {field.name: field.offset for field in self.fields}
+        return LayoutReport(self.name, self.nbytes, self.alignment, offsets, self.dtype, self.fields)
+
+
+@dataclass(frozen=True, eq=False)
+class LayoutReport:
+    """What `layout` returns: where a struct's fields lie. Printing it gives a table with the padding."""
+
+    name: str
+    nbytes: int
+    alignment: int
+    offsets: Mapping[str, int]
+    dtype: DType
+    _fields: list[Field]
+
     def __str__(self) -> str:
-        lines, end = (
-            [f"struct {self.name}: {self.nbytes} bytes, aligned to {self.alignment}", "offset  size"],
-            0,
-        )
+        lines = [f"struct {self.name}: {self.nbytes} bytes, aligned to {self.alignment}", "offset  size"]
+        end = 0
         for field in [*self._fields, None]:
             if padding := (field.offset if field else self.nbytes) - end:
                 lines.append(f"{end:6} {padding:5}  (padding)")
@@ -109,40 +187,22 @@ class StructLayout:
     def __repr__(self) -> str:
         return f"<layout of {self.name}>"
 
-    @cached_property
-    def _members(self) -> list[Member]:
-        """Read late, since a pointer may name a struct that is declared further down."""
-        members: list[Member] = self._cls._read_members()
-        return members
-
-    @cached_property
-    def _fields(self) -> list[Field]:
-        fields, end = [], 0
-        for name, kind, length, alignment in self._members:
-            fields.append(Field(name, kind, length, end + -end % max(alignment, kind.alignment)))
-            end = fields[-1].offset + fields[-1].nbytes
-        return fields
-
-    @cached_property
-    def _links(self) -> list[Field]:
-        """The fields that are pointers or structs."""
-        return [field for field in self._fields if not isinstance(field.kind, Numbers)]
-
-    @cached_property
-    def _depth(self) -> int:
-        """How deep structs are embedded in it."""
-        return 1 + max((f.kind._depth for f in self._fields if isinstance(f.kind, StructLayout)), default=0)
-
 
 Kind: TypeAlias = Numbers | PointerTo | StructLayout
 
 
-def dtype_of(kind: Kind) -> np.dtype[Any]:
+def dtype_of(kind: Kind) -> DType:
+    """Return the dtype of one value of a type. A pointer is a uint64."""
     if isinstance(kind, Numbers):
         return np.dtype((kind.dtype, kind.shape))
     return np.dtype(np.uint64) if isinstance(kind, PointerTo) else kind.dtype
 
 
+def holds_pointers(kind: Kind) -> bool:
+    """Return whether a type is a pointer, or a struct with a pointer anywhere in it."""
+    return kind.has_pointers if isinstance(kind, StructLayout) else isinstance(kind, PointerTo)
+
+
 def fields_of(struct: StructLayout) -> list[Field]:
     """Return a struct's fields in the order of their declaration."""
-    return struct._fields
+    return struct.fields

@@ -1,4 +1,7 @@
-"""A tree layout as bytes, for a process that may lack the struct classes. See docs/keeper-protocol.md."""
+"""Saves a tree's layout as bytes, for a process that may not have the struct classes.
+
+docs/keeper-protocol.md describes the format.
+"""
 
 from __future__ import annotations
 
@@ -9,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from rawcuda.core.types.dtypes import dtype_from_text, dtype_to_text
+from rawcuda.core.types.dtypes import dtype_from_text, dtype_to_text, ml_dtype, narrow_float_name
 from rawcuda.errors import ArgumentError, Error
 from rawcuda.trees.declare import Struct
 from rawcuda.trees.kinds import Kind, Member, Numbers, PointerTo, StructLayout
@@ -18,20 +21,33 @@ from rawcuda.trees.tree_layout import Group, Node, TreeLayout
 FORMAT = 1
 
 
+class _StandIn(Struct):
+    """The base of the classes that are made for structs which this process has not declared.
+
+    It keeps them out of `Struct.__subclasses__()`, which would otherwise grow with every tree that is loaded.
+    """
+
+
 def dump(tree_layout: TreeLayout) -> bytes:
+    """Return a layout as a line of JSON, followed by one .npy array for each group."""
     structs: list[StructLayout] = []
     groups = [
-        [group.form, _spelled(group.element, structs), [*group.shapes.items()], sorted(group.lead_to_rows)]
+        [
+            group.form,
+            _kind_to_json(group.element, structs),
+            [*group.shapes.items()],
+            sorted(group.lead_to_rows),
+        ]
         for group in tree_layout.groups
     ]
+    leads_to = tree_layout.leads_to
     header = {
         "format": FORMAT,
-        "structs": _described(structs),
+        "structs": _structs_to_json(structs),
         "groups": groups,
         "root": tree_layout.place_of(tree_layout.root),
         "nbytes": tree_layout.nbytes,
-        "leads_to": tree_layout.leads_to
-        and [tree_layout.leads_to[0], dtype_to_text(tree_layout.leads_to[1])],
+        "leads_to": leads_to and [leads_to[0], dtype_to_text(leads_to[1])],
     }
     file = io.BytesIO()
     file.write(json.dumps(header).encode() + b"\n")
@@ -41,6 +57,7 @@ def dump(tree_layout: TreeLayout) -> bytes:
 
 
 def load(data: bytes) -> TreeLayout:
+    """Read what `dump` wrote. Raises ArgumentError if it is in a newer format."""
     file = io.BytesIO(data)
     header = json.loads(file.readline())
     if header["format"] != FORMAT:
@@ -52,7 +69,9 @@ def load(data: bytes) -> TreeLayout:
     for form, element, shapes, lead_to_rows in header["groups"]:
         offsets, lengths = np.load(file)
         by_member = {member: tuple(shape) for member, shape in shapes}
-        groups.append(Group(form, _kind(element, structs), offsets, lengths, by_member, set(lead_to_rows)))
+        groups.append(
+            Group(form, _kind_from_json(element, structs), offsets, lengths, by_member, set(lead_to_rows))
+        )
     (group, *place), leads_to = header["root"], header["leads_to"]
     return TreeLayout(
         groups,
@@ -62,44 +81,49 @@ def load(data: bytes) -> TreeLayout:
     )
 
 
-def _spelled(kind: Kind, structs: list[StructLayout]) -> list[Any]:
-    """A struct is spelled as its place in `structs`, to which it is added if it is new."""
+def _kind_to_json(kind: Kind, structs: list[StructLayout]) -> list[Any]:
+    """Return a type as a list. A struct is saved as its index in `structs`, and is appended if it is new."""
     if isinstance(kind, Numbers):
         return ["numbers", kind.name, dtype_to_text(kind.dtype), list(kind.shape), kind.alignment]
     if isinstance(kind, PointerTo):
-        return ["pointer", kind.target and _spelled(kind.target, structs)]
+        return ["pointer", kind.target and _kind_to_json(kind.target, structs)]
     if kind not in structs:
         structs.append(kind)
     return ["struct", structs.index(kind)]
 
 
-def _kind(spelled: list[Any], structs: list[StructLayout]) -> Kind:
-    match spelled:
-        case ["numbers", name, dtype, shape, alignment]:
-            return Numbers(name, dtype_from_text(dtype), tuple(shape), alignment)
+def _kind_from_json(saved: list[Any], structs: list[StructLayout]) -> Kind:
+    match saved:
+        case ["numbers", name, text, shape, alignment]:
+            dtype = dtype_from_text(text)
+            # The text always spells a narrow float as a record. The name is NumPy's name for that record,
+            # such as "void16", only if the tree spelled it so too.
+            if (narrow := narrow_float_name(dtype)) and name != dtype.name:
+                dtype = ml_dtype(narrow)
+            return Numbers(name, dtype, tuple(shape), alignment)
         case ["pointer", target]:
-            return PointerTo(target and _kind(target, structs))
-    return structs[int(spelled[1])]
+            return PointerTo(target and _kind_from_json(target, structs))
+    return structs[int(saved[1])]
 
 
-def _described(structs: list[StructLayout]) -> list[list[Any]]:
-    """These and all that they name, which the list grows to hold."""
+def _structs_to_json(structs: list[StructLayout]) -> list[list[Any]]:
+    """Describe some structs and all those that they name. The list grows while it is being walked."""
     return [
         [
             layout.name,
             layout.alignment,
-            [[m.name, _spelled(m.kind, structs), m.length, m.alignment] for m in layout._members],
-            f"{layout._cls.__module__}.{layout._cls.__qualname__}",
+            [[m.name, _kind_to_json(m.kind, structs), m.length, m.alignment] for m in layout.members],
+            f"{layout.cls.__module__}.{layout.cls.__qualname__}",
         ]
         for layout in structs
     ]
 
 
 def _layouts_for(described: list[list[Any]]) -> list[StructLayout]:
-    """This process's own classes, where they have the same names and fields. The others are made up."""
+    """Return the layout of a declared class with the same name and fields, or a stand-in, for each struct."""
     made = [_stand_in(name, alignment, members) for name, alignment, members, _ in described]
     for layout, (*_, members, _) in zip(made, described, strict=True):
-        layout._members = [Member(name, _kind(kind, made), *rest) for name, kind, *rest in members]
+        layout.members = [Member(name, _kind_from_json(kind, made), *rest) for name, kind, *rest in members]
 
     chosen: dict[StructLayout, StructLayout] = {}
     for layout, (*_, full_name) in zip(made, described, strict=True):
@@ -110,29 +134,34 @@ def _layouts_for(described: list[list[Any]]) -> list[StructLayout]:
 
     layouts = [chosen.get(layout, layout) for layout in made]
     for layout, (*_, members, _) in zip(made, described, strict=True):
-        layout._members = [Member(name, _kind(kind, layouts), *rest) for name, kind, *rest in members]
+        layout.members = [
+            Member(name, _kind_from_json(kind, layouts), *rest) for name, kind, *rest in members
+        ]
     return layouts
 
 
 def _matches(layout: StructLayout, full_name: str) -> Iterator[dict[StructLayout, StructLayout]]:
-    """For each class that is laid out alike, the likeliest first: its twin of each struct that is named."""
+    """Yield a match for each declared class that is laid out like a stand-in, the likeliest first.
+
+    A match maps the stand-in, and each struct that it names, to the declared one.
+    """
     ours = [layout]
-    wanted = [entry[:-1] for entry in _described(ours)]
+    wanted = [entry[:-1] for entry in _structs_to_json(ours)]
     namesakes = [
         cls for cls in Struct.__subclasses__() if cls.__name__ == layout.name and cls.__module__ != __name__
     ]
     namesakes.sort(key=lambda cls: f"{cls.__module__}.{cls.__qualname__}" == full_name)
-    for cls in reversed(namesakes):  # a notebook may have declared one many times
-        theirs = [cls._layout]
+    for cls in reversed(namesakes):  # A notebook may have declared one many times, and the last is likeliest.
+        theirs = [cls.__layout__]
         try:
-            if [entry[:-1] for entry in _described(theirs)] == wanted:
+            if [entry[:-1] for entry in _structs_to_json(theirs)] == wanted:
                 yield dict(zip(ours, theirs, strict=True))
         except Error:
-            continue  # its declaration has a mistake, which is for its own users to hear
+            continue  # This class has a mistake in its declaration, which is reported where it is used.
 
 
 def _stand_in(name: str, alignment: int, members: list[list[Any]]) -> StructLayout:
     namespace = {"__module__": __name__, "__annotations__": {member[0]: Any for member in members}}
-    cls: Any = type(name, (Struct,), namespace, alignas=alignment)
-    layout: StructLayout = cls._layout
+    cls: Any = type(name, (_StandIn,), namespace, alignas=alignment)
+    layout: StructLayout = cls.__layout__
     return layout

@@ -1,4 +1,4 @@
-"""A pointer structure on the device."""
+"""A pointer structure on the device, and views of its nodes."""
 
 from __future__ import annotations
 
@@ -8,33 +8,25 @@ from typing import Any
 import numpy as np
 
 from rawcuda.core.buffer import Buffer
-from rawcuda.core.extension import (
-    Allocation,
-    Contents,
-    Resource,
-    allocate,
-    buffer_over,
-    closed_on_error,
-    read_region,
-    write_region,
-)
+from rawcuda.core.extension import Allocation, Contents, read_region
+from rawcuda.core.types.dtypes import DType
 from rawcuda.core.types.layout import Layout, Region
-from rawcuda.errors import AddressError, ArgumentError, ClosedError, SymbolError
-from rawcuda.trees.declare import Struct
-from rawcuda.trees.decode import Broken, Decoding
-from rawcuda.trees.encode import Encoding
-from rawcuda.trees.kinds import Kind, Numbers, PointerTo, StructLayout, dtype_of
-from rawcuda.trees.scan import NULL, TreeScan
+from rawcuda.errors import AddressError, ArgumentError, ClosedError, Error, SymbolError
+from rawcuda.trees import paths
+from rawcuda.trees.decode import Decoding
+from rawcuda.trees.kinds import Kind, Numbers, PointerTo, StructLayout, dtype_of, holds_pointers
+from rawcuda.trees.outside import BrokenPointer, OutsideTargets, refuse_broken_pointers
+from rawcuda.trees.partial_decode import PartialDecoding, PartTooLargeError
 from rawcuda.trees.tree_layout import Node, TreeLayout
 
 _POINTER = Layout.packed((), np.uint64)
 
 
 class Tree(Buffer):
-    """A pointer structure in one block. As a buffer it is its root: a table of addresses, or one struct.
+    """A pointer structure in one allocation. As a buffer, it is its root: a table of addresses, or a struct.
 
     `tree[3]` and `tree["field"]` follow the pointers that are on the device now. They give a `Buffer`
-    for numbers, a `Tree` for a table or a struct, and None for null. All are views.
+    for numbers, a `Tree` for a table or a struct, and None for a null pointer. All of these are views.
     """
 
     __slots__ = ("_node", "_path", "_tree_layout")
@@ -42,23 +34,32 @@ class Tree(Buffer):
     def __init__(
         self, memory: Allocation, tree_layout: TreeLayout, node: Node, path: str | None = None
     ) -> None:
-        """With no path, this is the root, which owns the block."""
+        """Without a `path`, this is the root, and owns the allocation."""
         self._tree_layout, self._node, self._path = tree_layout, node, path or "root"
         super().__init__(memory, Region(memory.address + node.offset, node.layout), is_view=path is not None)
 
     def download(self, out: Any = None, *, stream: Any = None) -> Any:
-        """The structure as it is now, in new lists, arrays and structs. A `Buffer` stays a `Buffer`."""
+        """Return the structure as it is now, in new lists, arrays and structs.
+
+        A pointer to a `Buffer` comes back as that buffer. One that leads nowhere valid raises AddressError
+        or ClosedError.
+        """
         if out is not None:
-            raise ArgumentError("a tree comes back as new objects, so it takes no `out`")
+            raise ArgumentError("a tree comes back as new objects, so its download takes no `out`")
         if stream is not None:
             raise ArgumentError(
                 "a tree can point to any buffer, so its download waits for all streams; leave out `stream`"
             )
-        decoding = self._contents.decode(self._resource)
-        value = decoding.value_of(self._node)
-        if error := decoding.first_broken(value):
-            raise type(error)(self._path + str(error).removeprefix("root"))
-        return value
+        return self._contents.download(self._resource, self._node, self._path)
+
+    def copy(self, *, stream: Any = None) -> Buffer:
+        """Copy a node that has no pointers into a new buffer. Raises ArgumentError for one that has any."""
+        if holds_pointers(self._node.group.element):
+            raise ArgumentError(
+                f"cannot copy {self._label} on the device, because the copy would point into the original; "
+                "use ctx.upload_tree(tree.download())"
+            )
+        return super().copy(stream=stream)
 
     def __getitem__(self, key: object) -> Any:
         group = self._node.group
@@ -68,13 +69,13 @@ class Tree(Buffer):
             return self._item("", group.element, self._region, key, self._path)
         assert isinstance(group.element, StructLayout)
         name, *index = key if isinstance(key, tuple) and key else [key]
-        field = next((field for field in group.element._fields if field.name == name), None)
+        field = next((field for field in group.element.fields if field.name == name), None)
         if field is None:
             raise SymbolError(
-                f"{group.element.name} has no field {name!r}; it has {', '.join(group.element.offsets)}"
+                f"{group.element.name} has no field {name!r}; it has {', '.join(group.element.field_names)}"
             )
         layout = Layout.packed(field.length or (), dtype_of(field.kind))
-        region, path = Region(self._address + field.offset, layout), f"{self._path}.{name}"
+        region, path = Region(self._address + field.offset, layout), paths.extended(self._path, f".{name}")
         if isinstance(field.kind, Numbers):
             return self._view(region.select(tuple(index)))
         if field.length or index:
@@ -83,155 +84,130 @@ class Tree(Buffer):
             )
         return self._child(field.name, field.kind, region.address, path)
 
+    def __setitem__(self, key: object, value: object) -> None:
+        """Write the numbers that `tree[key]` leads to. This never changes a pointer."""
+        target = self[key]
+        if target is None or value is None or isinstance(target, Tree):
+            if target is None:
+                reason = "it is a null pointer"
+            else:
+                reason = "None would change a pointer" if value is None else "it is a table or a struct"
+            raise ArgumentError(
+                f"cannot assign to {key!r} of {self._label}: {reason}. Assignment only writes numbers; "
+                "to change the structure, upload a new tree"
+            )
+        target[()] = value
+
     def _item(self, name: str, kind: Kind, items: Region, index: object, path: str) -> Any:
+        """Return one item of an array of pointers or structs. `name` is its field's, if it is in one."""
         if not isinstance(index, int | np.integer):
             example = f"tree[{name!r}, 0]" if name else "tree[0]"
             raise ArgumentError(f"{path} is taken one item at a time, as in {example}; got {index!r}")
-        return self._child(name, kind, items.select(index).address, f"{path}[{index}]")
+        return self._child(name, kind, items.select(index).address, paths.extended(path, f"[{index}]"))
 
     def _child(self, name: str, kind: Kind, address: int, path: str) -> Any:
-        """The struct that is embedded at an address, or what the pointer there leads to."""
+        """Return the struct that is embedded at an address, or what the pointer at that address leads to."""
+        self._acquire_lease()
         target: Kind | None = kind
         if isinstance(kind, PointerTo):
-            self._acquire_lease()
-            address = int(read_region(self._resource, Region(address, _POINTER)))
-            target = kind.target
-        return self._at(address, target, name in self._node.group.lead_to_rows, path) if address else None
-
-    def _at(self, address: int, target: Kind | None, wants_row: bool, path: str) -> Any:
-        memory, tree_layout = self._resource, self._contents.tree_layout
-        node = tree_layout.node_at(address - memory.address, target, wants_row)
-        if node is None:
-            if isinstance(value := self._contents.stray(memory, address, target), Broken):
-                raise value.error(path)
-            return value
-        if node.group.form == "leaf":
-            return Buffer(memory, Region(address, node.layout))
-        return Tree(memory, tree_layout, node, path)
+            address, target = int(read_region(self._resource, Region(address, _POINTER))), kind.target
+        wants_row = name in self._node.group.lead_to_rows
+        return view_at(self._resource, address, target, wants_row, path) if address else None
 
     @property
-    def _contents(self) -> _Contents:
-        """Through the allocation, which forgets them at its close, and with them the buffers pointed to."""
-        contents = self._resource.contents
+    def _contents(self) -> _TreeContents:
         self._acquire_lease()
-        assert isinstance(contents, _Contents)
-        return contents
+        return _contents_of(self._resource)
 
     @property
     def _label(self) -> str:
         return f"a tree ({self._layout})"
 
-    def _leads_to(self) -> tuple[int, np.dtype[Any]] | None:
+    def _leads_to(self) -> tuple[int, DType] | None:
         return self._tree_layout.leads_to if self._node == self._tree_layout.root else None
 
 
-class _Contents(Contents):
-    """What an allocation knows about the tree in it."""
+class _TreeContents(Contents):
+    """What an allocation knows about the tree in it.
+
+    Only the allocation refers to this, so closing the tree lets go of the buffers that it points to.
+    """
 
     def __init__(self, tree_layout: TreeLayout, buffers: list[Buffer]) -> None:
         self.tree_layout, self.label = tree_layout, f"a tree ({tree_layout.root.layout})"
-        self._buffers = {buffer._address: buffer for buffer in buffers}
+        self._outside = OutsideTargets(buffers)
 
     def whole(self, memory: Allocation) -> Tree:
         return Tree(memory, self.tree_layout, self.tree_layout.root)
 
     def check_pointers(self, memory: Allocation) -> None:
-        if any(target.closed_reason for target in memory.targets):
-            decoding = self.decode(memory)
-            if error := decoding.first_broken(decoding.value_of(self.tree_layout.root), ClosedError):
-                raise error
+        self.download(memory, self.tree_layout.root, "root", ClosedError)
 
-    def decode(self, memory: Allocation) -> Decoding:
-        block = read_region(memory, memory.region)
-        return Decoding(self.tree_layout, memory.address, block, partial(self.stray, memory))
+    def download(self, memory: Allocation, node: Node, path: str, refused: type[Error] = Error) -> Any:
+        """Return the host object for a node, and raise any `refused` error of a pointer that it leads to."""
+        resolve = partial(self.resolve, memory)
+        decoding: Decoding | PartialDecoding | None = None
+        if node != self.tree_layout.root:
+            try:
+                value = (decoding := PartialDecoding(self.tree_layout, memory, resolve)).value_of(node)
+            except PartTooLargeError:
+                decoding = None
+        if decoding is None:
+            decoding = Decoding(self.tree_layout, memory.address, read_region(memory, memory.region), resolve)
+            value = decoding.value_of(node)
+        if decoding.has_broken_pointers:
+            refuse_broken_pointers(value, path, refused)
+        return value
 
-    def stray(self, memory: Allocation, address: int, target: Kind | None) -> Buffer | Broken:
-        """The value of a pointer that leads to no node."""
+    def resolve(self, memory: Allocation, address: int, target: Kind | None) -> Buffer | BrokenPointer:
+        """Return the value of a pointer that leads to no node."""
+        if not memory.contains(address):
+            return self._outside.resolve(memory, address)
         wanted = f" to {target.name}" if target else ""
-        if memory.contains(address):
-            place = self.tree_layout.describe(address - memory.address)
-            return Broken(AddressError, f"is a pointer{wanted}, but {address:#x} is {place}")
-        given = self._buffers.get(address)
-        if given and not given.closed:
-            return given
-        # Closed targets come first, since the driver may have given their addresses out again.
-        closed = next(
-            (other for other in memory.targets if other.closed_reason and other.contains(address)), None
-        )
-        if closed:
-            return Broken(ClosedError, f"points to {closed.label} that {closed.closed_reason}")
-        if other := memory.state.addresses.find(address):
-            return _rest_of(buffer_over(other), address)
-        return Broken(
-            AddressError, f"points to {address:#x}, which is neither in the tree nor in a live buffer"
-        )
+        place = self.tree_layout.describe(address - memory.address)
+        return BrokenPointer(AddressError, f"is a pointer{wanted}, but {address:#x} is {place}")
+
+
+def attach_tree(memory: Allocation, tree_layout: TreeLayout, buffers: list[Buffer]) -> Tree:
+    """Record that an allocation holds a tree, which points to these other buffers, and return the tree."""
+    memory.contents = contents = _TreeContents(tree_layout, buffers)
+    return contents.whole(memory)
+
+
+def view_at(memory: Allocation, address: int, target: Kind | None, wants_row: bool, path: str) -> Buffer:
+    """Return what a tree's pointer to `target` leads to. Raises an error with `path` if that is not valid."""
+    contents = _contents_of(memory)
+    node = contents.tree_layout.node_at(address - memory.address, target, wants_row)
+    if node is None:
+        if isinstance(value := contents.resolve(memory, address, target), BrokenPointer):
+            raise value.error(path)
+        return value
+    if node.group.form == "leaf":
+        return Buffer(memory, Region(address, node.layout))
+    return Tree(memory, contents.tree_layout, node, path)
+
+
+# The keeper and the diagrams use the next three functions. As attributes, they would be public API.
 
 
 def tree_layout_of(tree: Tree) -> TreeLayout:
     """Return the layout of the whole block that a tree, or a view of one, lies in."""
-    return tree._tree_layout
+    return tree._tree_layout  # noqa: SLF001, RUF100
 
 
 def node_of(tree: Tree) -> Node:
     """Return the node that a tree, or a view of one, starts at."""
-    return tree._node
+    return tree._node  # noqa: SLF001, RUF100
 
 
-def upload_tree(context: Resource, value: object) -> Tree:
-    context.acquire_lease()
-    return _upload(context, Encoding(TreeScan(value, context)))
+def path_of(tree: Tree) -> str:
+    """Return the path by which a view was reached, such as "root[3].next"."""
+    return tree._path  # noqa: SLF001, RUF100
 
 
-def pack_by_value(context: Resource, value: Struct, may_upload: bool) -> tuple[bytes, dict[int, Buffer]]:
-    """A struct's bytes for a global or a kernel. What it points to on the host goes up as a tree."""
-    encoding = Encoding(TreeScan(value, context))
-    start, buffers = encoding.tree_layout.root.offset, encoding.scan.buffers
-    own = (start <= encoding.slots) & (encoding.slots < start + value._nbytes())
-    pointers = dict(zip((encoding.slots[own] - start).tolist(), encoding.targets[own].tolist(), strict=True))
-    targets = {offset: buffers[NULL - 1 - number] for offset, number in pointers.items() if number < NULL}
-    inward = [offset for offset, number in pointers.items() if number > NULL]
-    if inward and not may_upload:
-        path = _path_of_pointer(value._layout, inward[0])
-        raise ArgumentError(f"{path} points to host data; give it a Buffer or a Tree")
-    tree = _upload(context, encoding) if inward else None
-    data = encoding.relocated(tree._resource.address if tree else 0)[
-        start : start + value._nbytes()
-    ].tobytes()
-    for offset in inward:
-        assert tree
-        address = int.from_bytes(data[offset : offset + 8], "little")
-        targets[offset] = tree._at(address, None, True, _path_of_pointer(value._layout, offset))
-    return data, targets
-
-
-def attach_tree(memory: Allocation, tree_layout: TreeLayout, buffers: list[Buffer]) -> Tree:
-    """Have an allocation know that it holds a tree, which points to these buffers outside it."""
-    memory.contents = contents = _Contents(tree_layout, buffers)
-    return contents.whole(memory)
-
-
-def _upload(context: Resource, encoding: Encoding) -> Tree:
-    tree_layout, buffers = encoding.tree_layout, encoding.scan.buffers
-    memory = allocate(context, Layout.packed(tree_layout.nbytes, np.uint8), pitched=False)
-    tree = attach_tree(memory, tree_layout, buffers)
-    with closed_on_error(tree), memory.activated():
-        memory.add_targets(buffer._resource for buffer in buffers)
-        write_region(memory, memory.region, encoding.relocated(memory.address))
-    return tree
-
-
-def _path_of_pointer(layout: StructLayout, offset: int, path: str = "root") -> str:
-    field = next(field for field in layout._fields if field.offset <= offset < field.offset + field.nbytes)
-    index, rest = divmod(offset - field.offset, field.kind.nbytes)
-    path += f".{field.name}{f'[{index}]' if field.length else ''}"
-    return _path_of_pointer(field.kind, rest, path) if isinstance(field.kind, StructLayout) else path
-
-
-def _rest_of(buffer: Buffer, address: int) -> Buffer:
-    """A buffer from some address on, so that uploading it again would store the same pointer."""
-    if address == buffer._address:
-        return buffer
-    memory = buffer._resource
-    nbytes, dtype = memory.address + memory.nbytes - address, memory.layout.dtype
-    dtype = np.dtype(np.uint8) if nbytes % dtype.itemsize else dtype
-    return Buffer(memory, Region(address, Layout.packed(nbytes // dtype.itemsize, dtype)))
+def _contents_of(memory: Allocation) -> _TreeContents:
+    # A close by another thread replaces the contents, so we read them before checking that it is open.
+    contents = memory.contents
+    memory.acquire_lease()
+    assert isinstance(contents, _TreeContents)
+    return contents

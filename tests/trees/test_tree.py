@@ -205,7 +205,7 @@ BAD = {
     ),
     "root.corners takes a list of 2, got 1 items": Path(Point(0, 0), None, 0, [Point(0, 0)]),
     "root(.next x 2,000).value takes an integer, got the float 0.5": long_chain_ending_in(Node(0.5)),
-    "root is a list, an array or a Struct, got None": None,
+    "root must be a list, a host array or a Struct, got None": None,
 }
 
 
@@ -285,12 +285,31 @@ def test_rows_that_have_no_flat_form(ctx, rows, message):
         ctx.upload_flat(rows)
 
 
-def test_memory_that_a_kernel_allocated(ctx, module):
-    array, holder = np.arange(100_001, dtype=np.int32).reshape(11, -1), ctx.alloc((), np.uint64)
-    once(module.kernels["allocate"], holder, array.nbytes, stream=ctx.create_stream(non_blocking=True))
-    address = int(holder.download())
-    ctx.write_heap(address, array.T)
-    assert np.array_equal(ctx.read_heap(address, array.T.shape, np.int32), array.T)
-    assert ctx.read_heap(address + 4, (), np.int32) == array[1, 0]
-    with refused(rawcuda.AddressError, "the address is null; malloc gives that when"):
-        ctx.read_heap(0, 1, np.int8)
+def test_assignment_writes_numbers_and_never_pointers(ctx):
+    tree = ctx.upload_tree([chain(1, 2), np.int32([1, 2]), None, [np.int32([3])]])
+    tree[0]["value"], tree[0]["samples"], tree[1] = 7, 0.5, ctx.upload(np.int32([8, 9]))
+    for holder, key, value, reason in [
+        (tree, 2, [1], "it is a null pointer"),
+        (tree, 1, None, "None would change a pointer"),
+        (tree, 3, 0, "it is a table or a struct"),
+        (tree[0], "next", tree[0], "it is a table or a struct"),
+    ]:
+        with refused(rawcuda.ArgumentError, f"{reason}. Assignment only writes numbers"):
+            holder[key] = value
+    node, row, _, table = tree.download()
+    assert (node.value, node.next.value, node.samples.tolist()) == (7, 2, [0.5] * 3)
+    assert (row.tolist(), table[0].tolist()) == ([8, 9], [3])
+
+
+def test_only_a_node_without_pointers_can_be_copied(ctx):
+    tree = ctx.upload_tree([Path(Point(1, 2), None, 0, [Point(0, 0)] * 2)])
+    assert tree[0]["origin"].copy().download().tolist() == (1, 2)
+    for node in (tree, tree[0]):
+        with refused(rawcuda.ArgumentError, "the copy would point into the original"):
+            node.copy()
+
+
+def test_reshaping_a_tree_gives_a_plain_view_of_its_root(ctx):
+    tree = ctx.upload_tree([np.int32([1]), None])
+    for view in (tree.T, tree.reshape(-1, 1), tree.view(np.uint64)):
+        assert (type(view), view.download().ravel().tolist()) == (rawcuda.Buffer, [tree[0].address, 0])
