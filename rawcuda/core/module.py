@@ -120,8 +120,8 @@ class _Members(Mapping[str, _Member]):
     def _listing(self) -> SymbolTable[None]:
         if (table := self._table_if_listed()) is None:
             raise ImageError(
-                f"{self._module.name} holds no uncompressed cubin, so its {self.noun}s cannot be listed; "
-                "ask for one by its full name"
+                f"{self._module.name} holds no cubin or PTX that rawcuda can read, so its {self.noun}s "
+                "cannot be listed; ask for one by its full name"
             )
         return table
 
@@ -157,19 +157,21 @@ class _Globals(_Members[Global]):
 
 def _meaning(module: LoadedModule, name: str, wanted: str) -> str | None:
     """Say what a name means in a module, for a name that is not the `wanted` kind of thing."""
-    described = module.description
     kernels = SymbolTable("kernel", module.name, dict.fromkeys(module.kernel_symbols() or ()))
     if wanted == "global" and kernels.matches(name):
         return "a kernel, not a global; look in .kernels"
     if SymbolTable("global", module.name, module.symbols).matches(name):
         return "a global, not a kernel; look in .globals"
-    if described and name in described.functions:
-        return "a __device__ function, which only a kernel can call"
-    if described and name in described.globals:
-        variable = described.globals[name]
-        if variable.space in ("global", "const") and variable.nbytes:
-            return "declared, but the JIT dropped it as unused"
-        return f"a .{variable.space} .{variable.type} variable, which has no address that the host can use"
+    for described in module.descriptions:
+        if name in described.functions:
+            return "a __device__ function, which only a kernel can call"
+        if name in described.globals:
+            variable = described.globals[name]
+            if variable.space in ("global", "const") and variable.nbytes:
+                return "declared, but the JIT dropped it as unused"
+            return (
+                f"a .{variable.space} .{variable.type} variable, which has no address that the host can use"
+            )
     return None
 
 

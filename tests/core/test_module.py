@@ -166,9 +166,19 @@ def test_parameter_layouts_match_the_drivers(ctx, cu):
             assert (parameter.offset, parameter.nbytes) == (offset.value, size.value)
 
 
-@pytest.mark.parametrize("form", ["-cubin", "-fatbin"])
+BINARY_FORMS = {
+    "cubin": ["-cubin"],
+    "relocatable cubin": ["-cubin", "-rdc=true"],
+    "fatbin": ["-fatbin"],
+    "fatbin in zstd": ["-fatbin", "-Xfatbin=-compress-all"],
+    "fatbin in LZ4": ["-fatbin", "-Xfatbin=-compress-all", "--compress-mode=speed"],
+}
+each_binary_form = pytest.mark.parametrize("form", BINARY_FORMS.values(), ids=BINARY_FORMS)
+
+
+@each_binary_form
 def test_a_binarys_symbols_are_read_without_a_driver(compiled, form):
-    path = compiled("symbols", form, "-arch=sm_90")
+    path = compiled("symbols", *form, "-arch=sm_90")
     image = identify(*read_source(path))
     assert {"_Z4bumpv", "_ZN3sim4tickEPi"} <= set(image.kernels)
     assert {"counter", "_ZN3sim5coeffE", "weights"} <= set(image.variables)
@@ -185,7 +195,7 @@ def test_host_code_is_not_a_cubin(tmp_path):
             identify(*read_source(tmp_path / "host.o"))
 
 
-@pytest.mark.parametrize("form", [["-cubin"], ["-fatbin"], ["-fatbin", "-Xfatbin=-compress-all"]], ids=str)
+@each_binary_form
 @only_gpu
 def test_binaries_run_with_source_names(ctx, compiled, native, form):
     module = ctx.load(compiled("symbols", *form, native))
@@ -199,10 +209,39 @@ def test_binaries_run_with_source_names(ctx, compiled, native, form):
         module.globals["counter"].write(1)
     with refused(rawcuda.SymbolError, "no global 'absent'"):
         module.globals["absent"]
-    if len(form) == 1:
-        assert "sim::inner::depth" in list(module.globals)
-    else:
-        with refused(rawcuda.ImageError, "holds no uncompressed cubin, so its globals cannot be listed"):
+    assert "sim::inner::depth" in list(module.globals)
+
+
+def test_a_fatbin_of_compressed_ptx_runs_and_lists_its_globals(ctx, compiled):
+    module = ctx.load(compiled("symbols", "-fatbin", "-arch=compute_75"))
+    assert counter_after_a_bump(module) == 8
+    assert "sim::inner::depth" in list(module.globals)
+
+
+def test_plain_ptx_in_a_fatbin_gives_types(ctx, compiled, native):
+    module = ctx.load(compiled("symbols", "-fatbin", "-no-compress", native))
+    module.globals["sim::coeff"].write(3)
+    assert repr(module.globals["sim::coeff"].read()) == "np.float32(3.0)"
+
+
+@needs_program("nvcc")
+def test_a_fatbin_lists_what_it_has_for_the_device(tmp_path):
+    (tmp_path / "k.cu").write_text(
+        "#if __CUDA_ARCH__ < 900\n__device__ int before;\n#else\n__device__ int after;\n#endif\n"
+    )
+    targets = ["-gencode=arch=compute_80,code=sm_80", "-gencode=arch=compute_90,code=compute_90"]
+    subprocess.run(["nvcc", "-fatbin", *targets, "k.cu"], cwd=tmp_path, check=True)
+    image = identify(*read_source(tmp_path / "k.fatbin"))
+    listed = {number: image.for_architecture(number).variables for number in (75, 86, 90, 120)}
+    assert listed == {75: None, 86: {"before": 4}, 90: {"after": 4}, 120: {"after": 4}}
+
+
+def test_a_fatbin_that_only_the_driver_can_read_is_used_by_whole_names(ctx, compiled, monkeypatch):
+    with ctx.load(compiled("symbols", "-fatbin", "-arch=compute_75")) as module:
+        monkeypatch.setattr("rawcuda.ptx.fatbin._MAX_DECOMPRESSED_BYTES", 0)
+        assert counter_after_a_bump(module) == 8
+        assert module.globals["sim::coeff"].read(np.float32) == 1.5
+        with refused(rawcuda.ImageError, "no cubin or PTX that rawcuda can read, so its globals cannot be"):
             list(module.globals)
 
 

@@ -1,36 +1,91 @@
-"""Reads an image, tells PTX from cubins and fatbins, and lists a cubin's symbols."""
+"""Reads an image, and tells PTX from cubins and fatbins."""
 
 from __future__ import annotations
 
 import os
-import struct
-from collections.abc import Iterator, Mapping, Sequence
-from typing import NamedTuple
+from collections.abc import Sequence
+from contextlib import suppress
+from functools import cached_property
 
+from rawcuda.core.loading.cubin import Symbols, read_symbols
 from rawcuda.errors import ArgumentError, ImageError
 from rawcuda.ptx import Description
+from rawcuda.ptx.fatbin import CUBIN_KIND, FATBIN_MAGIC, PTX_KIND, FatbinEntry, read_fatbin
+from rawcuda.ptx.parser import describe as describe_ptx
 from rawcuda.ptx.source import BINARY_MAGIC, ELF_MAGIC, MAX_IMAGE_BYTES, Source, check_size
 from rawcuda.text import describe
 
-CUDA_MACHINE = 190
-_SYMBOL_TABLE = 2
-_OBJECT, _FUNCTION, _IS_KERNEL = 1, 2, 0x10
-_FATBIN_CUBIN = 2
-# A cubin describes each kernel in a section of tagged records. These are a record's format and its tag.
-_INFO_PREFIX, _HAS_PAYLOAD, _REQUIRED_BLOCK = ".nv.info.", 4, 0x10
 
+class Binary:
+    """A cubin, a fatbin, or another input of the linker. What it holds is read when first asked for.
 
-class Binary(NamedTuple):
-    """A cubin or fatbin. Its symbols are None if it holds no cubin that is stored uncompressed."""
+    `made_from` has the PTX that a cubin was compiled or linked from. If `architecture` is given, only the
+    entries of a fatbin that the driver would choose for it are read.
+    """
 
-    name: str
-    data: bytes
-    kernels: list[str] | None
-    variables: dict[str, int] | None  # This maps each variable to its size.
-    origins: Sequence[Description] = ()  # These describe the PTX that it was linked from.
-    required_blocks: Mapping[
-        str, tuple[int, ...]
-    ] = {}  # This has the `.reqntid` of each kernel that has one.
+    def __init__(
+        self, name: str, data: bytes, made_from: Sequence[bytes] = (), architecture: int | None = None
+    ) -> None:
+        self.name, self.data = name, data
+        self._made_from, self._architecture = made_from, architecture
+
+    def for_architecture(self, architecture: int) -> Binary:
+        """Return the image as a device of an architecture such as 90 sees it."""
+        is_fatbin = self.data.startswith(FATBIN_MAGIC)
+        return Binary(self.name, self.data, self._made_from, architecture) if is_fatbin else self
+
+    @property
+    def kernels(self) -> list[str] | None:
+        """The symbols of the kernels, or None if they cannot be listed."""
+        return self.symbols.kernels if self.symbols else None
+
+    @property
+    def variables(self) -> dict[str, int] | None:
+        """The size of each variable by its symbol, or None if they cannot be listed."""
+        return self.symbols.variables if self.symbols else None
+
+    @cached_property
+    def symbols(self) -> Symbols | None:
+        """What the image defines. It is None for a fatbin with no cubin or PTX that rawcuda can read."""
+        if self.data.startswith(ELF_MAGIC):
+            return read_symbols([self.data], self.name)
+        if cubins := [cubin for entry in self._entries(CUBIN_KIND) if (cubin := entry.content())]:
+            return read_symbols(cubins, self.name)
+        descriptions = self._described([entry.content() or b"" for entry in self._entries(PTX_KIND)])
+        return _symbols_in_ptx(descriptions) if descriptions else None
+
+    @property
+    def ptx(self) -> list[bytes]:
+        """The PTX that declares the types of the image's parameters and globals, which a cubin does not.
+
+        Compressed PTX is left out. nvcc puts some in nearly every fatbin, and parsing it would slow down the
+        first launch from a large library.
+        """
+        stored = [bytes(entry.stored) for entry in self._entries(PTX_KIND) if not entry.compression]
+        return [*self._made_from, *stored]
+
+    @cached_property
+    def origins(self) -> list[Description]:
+        """The descriptions of `ptx`."""
+        return self._described(self.ptx)
+
+    def _entries(self, kind: int) -> list[FatbinEntry]:
+        """Return a fatbin's entries of one kind that suit the architecture best."""
+        entries = read_fatbin(self.data, self.name) if self.data.startswith(FATBIN_MAGIC) else []
+        entries = [entry for entry in entries if entry.kind == kind]
+        if (device := self._architecture) is None:
+            return entries
+        # PTX runs on any later device, but a cubin only on those of its own major version.
+        oldest = 0 if kind == PTX_KIND else device // 10 * 10
+        best = max((e.architecture for e in entries if oldest <= e.architecture <= device), default=None)
+        return [entry for entry in entries if entry.architecture == best]
+
+    def _described(self, texts: Sequence[bytes]) -> list[Description]:
+        descriptions = []
+        for text in texts:
+            with suppress(ImageError):  # The cubin can run even if rawcuda cannot parse the PTX beside it.
+                descriptions.append(describe_ptx(Source(text, self.name)))
+        return descriptions
 
 
 def read_source(source: object, name_for_bytes: str = "the image") -> tuple[str, bytes]:
@@ -59,79 +114,25 @@ def identify(name: str, data: bytes) -> Source | Binary:
     if not data.startswith(BINARY_MAGIC):
         return Source(data, name)
 
-    # The driver is given no length, and would read past the end of a file that was cut short.
-    try:
-        cubins = [data] if data.startswith(ELF_MAGIC) else list(_plain_cubins(data))
-        symbols = dict(symbol for cubin in cubins for symbol in _symbols(cubin, name))
-        required_blocks = dict(pair for cubin in cubins for pair in _required_blocks(cubin))
-    except (struct.error, IndexError, OverflowError):
-        raise ImageError(
-            f"{name} is cut short or damaged: it refers to more than its {len(data):,} bytes"
-        ) from None
-    if not cubins:
-        return Binary(name, data, None, None)
-    variables = {symbol: size for symbol, size in symbols.items() if size is not None}
-    kernels = [symbol for symbol in symbols if symbol not in variables]
-    return Binary(name, data, kernels, variables, required_blocks=required_blocks)
+    # The driver is given no length, so it would read past the end of a cubin that was cut short.
+    image = Binary(name, data)
+    if data.startswith(ELF_MAGIC):
+        image.symbols = read_symbols([data], name)
+    else:
+        cubins = [e.stored for e in read_fatbin(data, name) if e.kind == CUBIN_KIND and not e.compression]
+        read_symbols(map(bytes, cubins), name)
+    return image
 
 
-def _plain_cubins(fatbin: bytes) -> Iterator[bytes]:
-    """Yield the cubins that a fatbin holds uncompressed."""
-    position, size = struct.unpack_from("<6xHQ", fatbin)
-    end = position + size
-    while position < end:
-        kind, header_size, size = struct.unpack_from("<H2xIQ", fatbin, position)
-        content = _part(fatbin, position + header_size, size)
-        if kind == _FATBIN_CUBIN and content.startswith(ELF_MAGIC):
-            yield content
-        position += max(header_size + size, 1)
-
-
-def _symbols(cubin: bytes, name: str) -> Iterator[tuple[str, int | None]]:
-    """Yield the name and size of each variable, and the name of each kernel with None."""
-    machine, segments_at, segment_size, segment_count = struct.unpack_from("<18xH12xQ14xHH", cubin)
-    if machine != CUDA_MACHINE:
-        raise ImageError(f"{name} is host code, not a cubin; `cuobjdump -xelf all` extracts the cubins in it")
-    _part(cubin, segments_at, segment_size * segment_count)
-    sections = _sections(cubin)
-    for _, kind, start, size, link in sections:
-        if kind == _SYMBOL_TABLE:
-            names = _part(cubin, *sections[link][2:4])
-            for at, info, other, section, nbytes in struct.iter_unpack("<IBBH8xQ", _part(cubin, start, size)):
-                is_kernel = info & 15 == _FUNCTION and bool(other & _IS_KERNEL)
-                if section and (is_kernel or info & 15 == _OBJECT):
-                    yield _name_at(names, at), None if is_kernel else nbytes
-
-
-def _required_blocks(cubin: bytes) -> Iterator[tuple[str, tuple[int, ...]]]:
-    """Yield each kernel that requires a block size, with that size. The driver has no attribute for it."""
-    sections, [names_section] = _sections(cubin), struct.unpack_from("<62xH", cubin)
-    names = _part(cubin, *sections[names_section][2:4]) if names_section < len(sections) else b""
-    for name_at, _, start, size, _ in sections:
-        if (name := _name_at(names, name_at)).startswith(_INFO_PREFIX):
-            records, at = _part(cubin, start, size), 0
-            while at + 4 <= size:
-                form, tag, length = struct.unpack_from("<BBH", records, at)
-                length *= form == _HAS_PAYLOAD
-                if tag == _REQUIRED_BLOCK and length in (4, 8, 12):
-                    yield (
-                        name.removeprefix(_INFO_PREFIX),
-                        struct.unpack_from(f"<{length // 4}I", records, at + 4),
-                    )
-                at += 4 + length
-
-
-def _sections(cubin: bytes) -> list[tuple[int, int, int, int, int]]:
-    """Return the name's offset, the type, the start, the size and the link of each ELF section."""
-    start, entry_size, count = struct.unpack_from("<40xQ10xHH", cubin)
-    return list(struct.iter_unpack("<II16xQQI20x", _part(cubin, start, entry_size * count)))
-
-
-def _name_at(names: bytes, offset: int) -> str:
-    return names[offset : names.find(0, offset)].decode(errors="replace")
-
-
-def _part(data: bytes, start: int, size: int) -> bytes:
-    if start + size > len(data):
-        raise IndexError
-    return data[start : start + size]
+def _symbols_in_ptx(descriptions: list[Description]) -> Symbols:
+    symbols = Symbols([], {}, {})
+    for description in descriptions:
+        for symbol, kernel in description.kernels.by_symbol.items():
+            if kernel.has_body:
+                symbols.kernels.append(symbol)
+            if block := kernel.directives.get("reqntid"):
+                symbols.required_blocks[symbol] = block
+        for symbol, variable in description.globals.by_symbol.items():
+            if variable.space in ("global", "const") and variable.nbytes:
+                symbols.variables[symbol] = variable.nbytes
+    return symbols._replace(kernels=list(dict.fromkeys(symbols.kernels)))

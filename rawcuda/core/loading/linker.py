@@ -8,10 +8,10 @@ from collections.abc import Sequence
 
 from rawcuda import raw
 from rawcuda.core.device import Device, api_of
-from rawcuda.core.loading.image import CUDA_MACHINE, Binary, identify, read_source
+from rawcuda.core.loading.cubin import CUDA_MACHINE
+from rawcuda.core.loading.image import Binary, identify, read_source
 from rawcuda.core.loading.jit import JitOptions, JitRun
 from rawcuda.errors import ArgumentError, CudaError
-from rawcuda.ptx.parser import describe
 from rawcuda.ptx.source import ELF_MAGIC, Source
 
 _ARCHIVE_MAGIC = b"!<arch>\n"
@@ -37,25 +37,25 @@ def link(
         try:
             cu.cuLinkComplete(linker, start := ctypes.c_void_p(), size := ctypes.c_size_t())
         except CudaError as error:
-            raise run.refusal(error, f"link {name}", device, Binary(name, b"", None, None)) from None
+            raise run.refusal(error, f"link {name}", device, Binary(name, b"")) from None
         data = ctypes.string_at(start, size.value)
     finally:
         cu.unchecked.cuLinkDestroy(linker)
-    linked = identify(name, data)
-    if isinstance(linked, Binary):
-        # A cubin has only sizes, so the types come from the PTX that went in.
-        linked = linked._replace(
-            origins=[describe(image) for _, image in inputs if isinstance(image, Source)]
-        )
-    return linked, data, run.log
+    if not data.startswith(ELF_MAGIC):  # The CPU driver's linker gives PTX.
+        return Source(data, name), data, run.log
+    return Binary(name, data, [text for _, image in inputs for text in _ptx_of(image)]), data, run.log
+
+
+def _ptx_of(image: Source | Binary) -> list[bytes]:
+    return image.ptx if isinstance(image, Binary) else [image.for_driver()]
 
 
 def _input(name: str, data: bytes) -> tuple[int, Source | Binary]:
     """Return the `CU_JIT_INPUT_*` that some data is, and the data as an image."""
     if data.startswith(_ARCHIVE_MAGIC):
-        return raw.CU_JIT_INPUT_LIBRARY, Binary(name, data, None, None)
+        return raw.CU_JIT_INPUT_LIBRARY, Binary(name, data)
     if data.startswith(ELF_MAGIC) and data[18:20] != CUDA_MACHINE.to_bytes(2, "little"):
-        return raw.CU_JIT_INPUT_OBJECT, Binary(name, data, None, None)
+        return raw.CU_JIT_INPUT_OBJECT, Binary(name, data)
     image = identify(name, data)
     if isinstance(image, Source):
         return raw.CU_JIT_INPUT_PTX, image

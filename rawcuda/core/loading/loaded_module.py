@@ -25,7 +25,8 @@ class LoadedModule(ModuleWithPointers):
     """A `CUmodule`, and what its image says about its kernels and globals."""
 
     def __init__(self, context: Resource, image: Source | Binary, options: JitOptions) -> None:
-        state, self.image = context.state, image
+        state, (major, minor) = context.state, context.state.device.compute_capability
+        self.image = image.for_architecture(major * 10 + minor) if isinstance(image, Binary) else image
         self.description: Description | None = None
         with context.activated() as cu:
             collect(state)
@@ -44,28 +45,28 @@ class LoadedModule(ModuleWithPointers):
         return not isinstance(self.image, Binary) or self.image.variables is not None
 
     def kernel_declaration(self, symbol: str) -> tuple[Function, Description] | None:
-        """Return a kernel's declaration and the PTX that it is in, or None if the kernel did not come from
-        PTX.
-        """
-        for description in self._descriptions:
+        """Return a kernel's declaration and the PTX that it is in, or None if no PTX declares it."""
+        for description in self.descriptions:
             if function := description.kernels.by_symbol.get(symbol):
                 return function, description
         return None
 
     def required_block(self, symbol: str) -> Sequence[int] | None:
         """Return the only block size with which a kernel can be launched, if the image states one."""
-        if declared := self.kernel_declaration(symbol):
-            return declared[0].directives.get("reqntid")
-        return self.image.required_blocks.get(symbol) if isinstance(self.image, Binary) else None
+        if isinstance(self.image, Binary):
+            return self.image.symbols.required_blocks.get(symbol) if self.image.symbols else None
+        declared = self.kernel_declaration(symbol)
+        return declared[0].directives.get("reqntid") if declared else None
 
     @property
-    def _descriptions(self) -> Sequence[Description]:
+    def descriptions(self) -> Sequence[Description]:
+        """The descriptions of the PTX that the module was loaded, compiled or linked from."""
         return self.image.origins if isinstance(self.image, Binary) else [*filter(None, [self.description])]
 
     @cached_property
     def symbols(self) -> dict[str, GlobalSymbol]:  # type: ignore[override, unused-ignore]
         variables = (
-            variable for described in self._descriptions for variable in described.globals.by_symbol.values()
+            variable for described in self.descriptions for variable in described.globals.by_symbol.values()
         )
         declared: dict[str, Variable | None] = {
             v.name: v for v in variables if v.space in ("global", "const") and v.nbytes

@@ -9,7 +9,7 @@ from rawcuda import raw
 from rawcuda.cpu.status import StatusError, require
 from rawcuda.cpu.system import COMPUTE_CAPABILITY
 from rawcuda.errors import ImageError
-from rawcuda.ptx.fatbin import FATBIN_HEADER, FATBIN_MAGIC, read_fatbin
+from rawcuda.ptx.fatbin import FATBIN_HEADER, FATBIN_MAGIC, PTX_KIND, read_fatbin
 from rawcuda.ptx.source import ELF_MAGIC, Source, check_size
 
 ARCHITECTURE = COMPUTE_CAPABILITY[0] * 10 + COMPUTE_CAPABILITY[1]
@@ -58,18 +58,16 @@ def target_of(source: Source) -> tuple[int, bool]:
 
 
 def _select_from_fatbin(fatbin: bytes) -> Source:
-    entries = [entry for entry in read_fatbin(fatbin, "the fatbin") if entry.is_ptx]
-    sources = [_read_ptx(entry.content.rstrip(b"\0")) for entry in entries if not entry.is_compressed]
+    texts = [entry.content() for entry in read_fatbin(fatbin, "the fatbin") if entry.kind == PTX_KIND]
+    sources = [_read_ptx(text.rstrip(b"\0")) for text in texts if text is not None]
     if usable := [source for source in sources if _fits_device(source)]:
         return max(usable, key=target_of)
-    if len(sources) < len(entries):
-        reason = (
-            "the fatbin's PTX is compressed, and the CPU driver cannot read that; use `nvcc -no-compress`"
-        )
+    if None in texts:
+        reason = "the fatbin's PTX is compressed in a way that rawcuda cannot read; use `nvcc -no-compress`"
     else:
         reason = (
             f"the CPU driver runs only PTX, and the fatbin has none for sm_{ARCHITECTURE} or lower; "
-            f"use `nvcc -no-compress -arch=compute_{ARCHITECTURE}`"
+            f"use `nvcc -arch=compute_{ARCHITECTURE}`"
         )
     raise StatusError(raw.CUDA_ERROR_NO_BINARY_FOR_GPU, reason)
 
