@@ -35,10 +35,12 @@ class AddressMap(Generic[_Allocation]):
     """The address ranges of one driver context. It keeps nothing alive.
 
     A range stays in the map until its memory is released. Owned ranges never overlap each other. The rest,
-    such as module globals and wrapped memory, can overlap anything.
+    such as module globals and wrapped memory, can overlap anything. `listener` is told when one of those is
+    added (True) or removed (False).
     """
 
-    def __init__(self) -> None:
+    def __init__(self, listener: Callable[[AddressRange[_Allocation], bool], None] | None = None) -> None:
+        self._listener = listener
         self.owned_bytes = 0
         self._lock = threading.RLock()
         self._ranges = OverlappingSpans[AddressRange[_Allocation]]()
@@ -50,6 +52,8 @@ class AddressMap(Generic[_Allocation]):
             if entry.is_owned:
                 self._owned[entry.start] = entry
                 self.owned_bytes += entry.nbytes
+            elif self._listener:
+                self._listener(entry, True)
 
     def discard(self, entry: AddressRange[_Allocation]) -> None:
         with self._lock:
@@ -57,6 +61,8 @@ class AddressMap(Generic[_Allocation]):
             if self._owned.get(entry.start) is entry:
                 del self._owned[entry.start]
                 self.owned_bytes -= entry.nbytes
+            elif self._listener and not entry.is_owned:
+                self._listener(entry, False)
 
     def owns(self, address: int) -> bool:
         """Return whether an owned range starts at an address, even if it is closed and waits to be freed."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from ctypes import byref, c_int, c_void_p
 
 from rawcuda import raw
@@ -25,13 +26,14 @@ class FastCalls:
         self.exchange_capture_mode = bare(cu, "cuThreadExchangeStreamCaptureMode")
         self.get_capture_status = bare(cu, "cuStreamIsCapturing")
         self.get_stream_context = bare(cu, "cuStreamGetCtx")
-        self.query_stream = bare(cu, "cuStreamQuery")
         self.synchronize_stream = bare(cu, "cuStreamSynchronize")
         self.record_event = bare(cu, "cuEventRecord")
-        self.query_event = bare(cu, "cuEventQuery")
         self.launch = bare(cu, "cuLaunchKernelEx")
         self.copy_to_device = bare(cu, "cuMemcpyHtoDAsync")
         self.copy_to_host = bare(cu, "cuMemcpyDtoHAsync")
+        # These two are only for bookkeeping, and never for a wait that the program has asked for.
+        self.query_stream: Callable[..., int] = cu.capabilities.peek_stream or bare(cu, "cuStreamQuery")
+        self.query_event: Callable[..., int] = cu.capabilities.peek_event or bare(cu, "cuEventQuery")
 
     def relax_capture_mode(self) -> object:
         """Put this thread in relaxed capture mode. Return what `restore_capture_mode` needs to undo that.
