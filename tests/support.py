@@ -6,6 +6,7 @@ import shutil
 import subprocess
 import sys
 import textwrap
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager, suppress
@@ -49,6 +50,14 @@ def load(ctx, name):
 
 def once(kernel, *arguments, **options):
     kernel.launch(*arguments, **{"grid": 1, "block": 1, **options})
+
+
+def kernel_of(ctx, symbol, parameters="", body="", before="", directives=""):
+    """Load a kernel from pieces of PTX. Its first parameter is a pointer, which the body finds in %out."""
+    text = f""".version 8.0\n.target sm_90\n.address_size 64\n{before}
+    .visible .entry {symbol}(.param .u64 out{", " * bool(parameters)}{parameters}) {directives}
+    {{ .reg .b64 %out, %p; .reg .b32 %r; .reg .b16 %h; ld.param.u64 %out, [out]; {body} ret; }}"""
+    return ctx.load(text.encode()).kernels[symbol]
 
 
 @contextmanager
@@ -172,7 +181,7 @@ class Latch:
         self.kernels = load(ctx, "timing").kernels
         for name in ("latch", "store", "copy"):  # loading one later could wait for the latch
             self.kernels[name]
-        self._cu = raw.load()
+        self._cu, self._timers = raw.load(), []
         self._gate = ctypes.c_void_p()
         with ctx.activate():
             self._cu.cuMemHostAlloc(self._gate, 4, raw.CU_MEMHOSTALLOC_DEVICEMAP)
@@ -188,11 +197,31 @@ class Latch:
     def open(self):
         ctypes.c_int.from_address(self._gate.value).value = 1
 
+    def open_soon(self):
+        """Open the latch once this thread has had the time to start waiting for it."""
+        self._timers.append(threading.Timer(0.05, self.open))
+        self._timers[-1].start()
+
+    @contextmanager
+    def holding(self, stream):
+        """Keep a stream busy for the length of a block, and fail if the block waited for it."""
+        self.hold(stream)
+        (watchdog := threading.Timer(5, self.open)).start()
+        try:
+            yield
+            assert not ctypes.c_int.from_address(self._gate.value).value, "the block waited for the latch"
+        finally:
+            watchdog.cancel()
+            watchdog.join()
+            self.open()
+
     def __enter__(self):
         return self
 
     def __exit__(self, *_details):
         self.open()
+        for timer in self._timers:
+            timer.join()
         with self._home.activate():
             self._cu.cuCtxSynchronize()
             self._cu.cuMemFreeHost(self._gate)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import math
+from functools import partial
 from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
@@ -14,18 +14,18 @@ from rawcuda.core.lifetime.context_state import Activation, ContextState
 from rawcuda.core.lifetime.deferred_release import collect
 from rawcuda.core.lifetime.lease import Lease
 from rawcuda.core.lifetime.resource import Resource
-from rawcuda.core.lifetime.synchronize import wait_for_stream
 from rawcuda.core.memory.allocation import Allocation, type_key_for
 from rawcuda.core.memory.device_memory import allocate
 from rawcuda.core.memory.pointer_queries import memory_kind
 from rawcuda.core.ordering.streams import StreamLike, resolve_stream
 from rawcuda.core.ordering.submission import Submission
-from rawcuda.core.transfer import copy, small_copy
-from rawcuda.core.types.conversion import array_for_layout, array_of, output_for_layout, view_on_host
-from rawcuda.core.types.dtypes import Array, DType, is_same_type
+from rawcuda.core.transfer import copy, host_source, small_copy
+from rawcuda.core.types.conversion import array_for_layout, array_of, output_for_layout
+from rawcuda.core.types.dtypes import Array, DType, is_same_type, warn_if_byte_order_is_lost
 from rawcuda.core.types.layout import Layout, Region, ShapeLike, traits_of
-from rawcuda.core.types.location import OwnArray, is_foreign_array, is_host_tensor
+from rawcuda.core.types.location import is_foreign_array
 from rawcuda.core.types.numbers import ConversionError, error_prefix
+from rawcuda.core.types.own_array import OwnArray
 from rawcuda.errors import ArgumentError, ClosedError
 from rawcuda.text import describe
 
@@ -33,8 +33,7 @@ if TYPE_CHECKING:
     from numpy.typing import DTypeLike
 
 
-# These are `Buffer` and its subclasses. A launch stub finds a type here faster than `isinstance` would say
-# no.
+# These are `Buffer` and its subclasses. A launch stub tests this set, which is faster than `isinstance`.
 BUFFER_TYPES: set[type] = set()
 
 
@@ -44,8 +43,7 @@ class Buffer(Closeable[Allocation], KernelArgument, OwnArray):
     Closing a buffer frees its memory and closes its views. Closing a view closes only the view.
     """
 
-    # The launch stubs read `_resource`, `_address` and `_type_key`. The key is None once the buffer is
-    # retired.
+    # The launch stubs read `_resource`, `_address` and `_type_key`. A retired buffer has no key.
     __slots__ = ("__dict__", "_address", "_layout", "_type_key")
 
     _is_view = False
@@ -56,11 +54,8 @@ class Buffer(Closeable[Allocation], KernelArgument, OwnArray):
         """Without a `region`, this stands for the whole allocation and owns it."""
         self._resource = allocation
         if region is None:
-            self._address, self._layout, self._type_key = (
-                allocation.address,
-                allocation.layout,
-                allocation.type_key,
-            )
+            self._address, self._layout = allocation.address, allocation.layout
+            self._type_key = allocation.type_key
         else:
             self._address, self._layout = region
             is_addressable = traits_of(region.layout).is_addressable_by_pointer
@@ -80,34 +75,6 @@ class Buffer(Closeable[Allocation], KernelArgument, OwnArray):
         return self._address
 
     @property
-    def shape(self) -> tuple[int, ...]:
-        return self._layout.shape
-
-    @property
-    def dtype(self) -> np.dtype[Any]:
-        return self._layout.dtype
-
-    @property
-    def ndim(self) -> int:
-        """The number of axes."""
-        return len(self.shape)
-
-    @property
-    def size(self) -> int:
-        """The number of elements."""
-        return math.prod(self.shape)
-
-    @property
-    def nbytes(self) -> int:
-        """The size of the elements in bytes, without any padding or gaps."""
-        return self._layout.nbytes
-
-    @property
-    def strides(self) -> tuple[int, ...]:
-        """The distance between neighbours along each axis, in bytes, as in NumPy."""
-        return self._layout.strides
-
-    @property
     def device(self) -> Device:
         """The device of the buffer's context."""
         return self._resource.state.device
@@ -116,22 +83,6 @@ class Buffer(Closeable[Allocation], KernelArgument, OwnArray):
     def read_only(self) -> bool:
         """Whether `write`, `fill` and `copy_from` are refused. This does not stop a kernel."""
         return self._resource.read_only
-
-    @property
-    def pitch_bytes(self) -> int:
-        """The distance from one row to the next. In Fortran order it is the distance between columns."""
-        return self._layout.pitch
-
-    @property
-    def pitch_elements(self) -> int:
-        """`pitch_bytes` in elements, which is how most kernels take it."""
-        elements, rest = divmod(self.pitch_bytes, self.dtype.itemsize)
-        if rest:
-            raise ArgumentError(
-                f"the pitch of {self._layout}, {self.pitch_bytes} bytes, is no whole number of its "
-                f"{self.dtype.itemsize}-byte elements; step by pitch_bytes"
-            )
-        return elements
 
     @property
     def T(self) -> Buffer:
@@ -146,9 +97,10 @@ class Buffer(Closeable[Allocation], KernelArgument, OwnArray):
         is_usual = stream is None and not self._retired_reason
         if is_usual and small_copy.try_write(self._resource, self._address, self._layout, array):
             return
-        content = self._content(array)
         with self._submission(stream, writes=True) as job:
-            copy.write(job.state, self._region, content, None if stream is None else job.stream)
+            after = None if stream is None else job.stream
+            content = host_source.convert_in_order(self._resource, array, self._content, after)
+            copy.write(job.state, self._region, content, after)
 
     def download(self, out: Array | None = None, *, stream: StreamLike = None) -> Array:
         """Return the buffer's content in a new NumPy array, or in `out`.
@@ -157,15 +109,13 @@ class Buffer(Closeable[Allocation], KernelArgument, OwnArray):
         """
         state = self._resource.state
         is_usual = out is None and stream is None and not self._retired_reason
-        if (
-            not is_usual
-            or (array := small_copy.try_read(self._resource, self._address, self._layout)) is None
-        ):
+        array = small_copy.try_read(self._resource, self._address, self._layout) if is_usual else None
+        if array is None:
             with error_prefix(self._label):
                 target = None if out is None else output_for_layout(out, self._layout)
             with self._submission(stream, writes=False) as job:
                 array = copy.read(state, self._region, target, None if stream is None else job.stream)
-        if state.garbage:
+        if state.garbage or state.postponed:
             collect(state, frees=stream is None)
         return array if out is None else out
 
@@ -175,21 +125,8 @@ class Buffer(Closeable[Allocation], KernelArgument, OwnArray):
         rawcuda keeps the array alive until the copy has finished. Do not modify it before then. The call may
         block unless the array is from `ctx.pinned` and is laid out as the buffer is.
         """
-        content = self._content(array)
         with self._submission(stream, writes=True) as job:
-            original = view_on_host(array) if is_host_tensor(array) else None
-            is_converted = original is None or not np.may_share_memory(content, original)
-            if is_converted:
-                job.refuse_in_foreign_capture(
-                    "a converted copy; pass an array of the buffer's dtype, and keep it"
-                )
-            # A copy that the host rearranges is read now. Earlier work may still be writing a pinned array.
-            is_read_now = is_converted or not copy.is_arranged_like(self._layout, content)
-            if is_read_now and original is not None and memory_kind(job.state.cu, original.ctypes.data):
-                if not job.is_captured:
-                    wait_for_stream(job.state, job.stream)
-                content = self._content(array)
-            copy.queue_write(job, self._region, content)
+            host_source.queue_write(job, self._region, array, self._content)
 
     def download_async(self, out: Array, *, stream: StreamLike = None) -> None:
         """Copy this buffer into `out` asynchronously, on `stream` (by default, `ctx.stream`).
@@ -236,9 +173,8 @@ class Buffer(Closeable[Allocation], KernelArgument, OwnArray):
     def copy(self, *, stream: StreamLike = None) -> Buffer:
         """Return a new buffer without gaps that gets a copy of this one, asynchronously."""
         self._acquire_lease()
-        duplicate = Buffer(
-            allocate(self._resource.context, Layout.packed(self.shape, self.dtype, self._layout.order))
-        )
+        layout = Layout.packed(self.shape, self.dtype, self._layout.order)
+        duplicate = Buffer(allocate(self._resource.context, layout))
         with closed_on_error(duplicate):
             duplicate.copy_from(self, stream=stream)
         return duplicate
@@ -276,16 +212,17 @@ class Buffer(Closeable[Allocation], KernelArgument, OwnArray):
 
     def view(self, dtype: DTypeLike, shape: ShapeLike | None = None) -> Buffer:
         """Return the same bytes as another dtype and, if they have no gaps, in another shape."""
-        return self._view(Region(self._address, self._layout.reinterpret(dtype, shape)))
+        layout = self._layout.reinterpret(dtype, shape)
+        warn_if_byte_order_is_lost(dtype, self.dtype)
+        return self._view(Region(self._address, layout))
 
     def reshape(self, *shape: ShapeLike) -> Buffer:
         """Return a view of the same elements in another shape, as NumPy does. One length may be -1.
 
         This never copies. It raises ArgumentError if the strides do not allow a view.
         """
-        return self._view(
-            Region(self._address, self._layout.reshaped(shape[0] if len(shape) == 1 else shape))
-        )
+        layout = self._layout.reshaped(shape[0] if len(shape) == 1 else shape)
+        return self._view(Region(self._address, layout))
 
     def detach(self) -> int:
         """Give this object up, and return its address.
@@ -310,25 +247,11 @@ class Buffer(Closeable[Allocation], KernelArgument, OwnArray):
             raise ArgumentError(f"cannot assign to {key!r} of {self._label}, which is a null pointer")
         if isinstance(value, Buffer) or is_foreign_array(value):
             target.copy_from(value)
-            return
-        with error_prefix(target._label):
-            content = array_of(value, target.dtype)
-        if not content.shape:
-            target.fill(content)
-            return
-        try:
-            content = np.broadcast_to(content, target.shape)
-        except ValueError:
-            raise ArgumentError(f"cannot broadcast shape {content.shape} to {target._label}") from None
-        target.write(content)
-
-    def __len__(self) -> int:
-        if not self.shape:
-            raise ArgumentError("a 0-d buffer has no length")
-        return self.shape[0]
-
-    def __bool__(self) -> bool:
-        return True
+        elif np.isscalar(value) or (isinstance(value, tuple) and target.dtype.names):
+            target.fill(value)
+        else:
+            convert = partial(target._content, may_broadcast=True)
+            target.write(host_source.convert_in_order(self._resource, value, convert))
 
     def __array__(self, *_args: object, **_options: object) -> NoReturn:
         raise ArgumentError(f"{self._label} is on the device; download() gives a NumPy array")
@@ -415,11 +338,11 @@ class Buffer(Closeable[Allocation], KernelArgument, OwnArray):
             raise ArgumentError(f"{self._label} is read-only")
         return Submission(resolve_stream(self._resource, stream, arrays or ()), self._resource)
 
-    def _content(self, array: object) -> Array:
+    def _content(self, array: object, *, may_broadcast: bool = False) -> Array:
         if isinstance(array, Buffer):
             raise ArgumentError("write takes host data; to copy between buffers, use copy_from")
         with error_prefix(self._label):
-            return array_for_layout(array, self._layout)
+            return array_for_layout(array, self._layout, may_broadcast=may_broadcast)
 
     def _check_context(self, state: ContextState) -> None:
         """Raise ConversionError if the buffer belongs to another context, and ClosedError if it is closed."""

@@ -16,8 +16,15 @@ from rawcuda.core.loading.loaded_module import LoadedModule
 from rawcuda.core.memory.allocation import Allocation, find_allocation
 from rawcuda.core.memory.source import MemorySource
 from rawcuda.core.transfer import copy
+from rawcuda.core.transfer.host_source import convert_in_order
 from rawcuda.core.types.conversion import array_of, not_a_pointer, plain_bytes, pointer_advice, typed_array
-from rawcuda.core.types.dtypes import PTX_NUMBERS, device_dtype
+from rawcuda.core.types.dtypes import (
+    PTX_NUMBERS,
+    Array,
+    device_dtype,
+    narrow_float_name,
+    warn_if_byte_order_is_lost,
+)
 from rawcuda.core.types.layout import Layout, Region, ShapeLike
 from rawcuda.core.types.location import exact_address
 from rawcuda.core.types.numbers import ConversionError, error_prefix, unwrapped
@@ -75,6 +82,7 @@ class Global(ProcessBound):
 
     @property
     def nbytes(self) -> int:
+        """The size of the variable in bytes."""
         return self._place.nbytes
 
     def read(
@@ -88,6 +96,8 @@ class Global(ProcessBound):
         layout = self._allocation.layout
         if dtype is not None or shape is not None or offset is not None:
             element = layout.dtype if dtype is None else device_dtype(dtype)
+            if dtype is not None:
+                warn_if_byte_order_is_lost(dtype, layout.dtype)
             if shape is None:
                 count = 1 if offset is not None else self.nbytes // element.itemsize
                 shape = () if count <= 1 else count
@@ -105,17 +115,16 @@ class Global(ProcessBound):
             if targets:
                 self._pointer_slot(address - self._place.address + min(targets))
         else:
-            with error_prefix(self._label):
-                data = self._bytes_of(value)
+            data = convert_in_order(self._allocation, value, self._content).tobytes()
             address = self._locate(offset, len(data), describe(value))
         self._module.write(self._place, address, data, targets)
         collect(self._module.state)
 
     def point_to(self, target: object, *, offset: int | None = None) -> None:
-        """Store the address of a device array, a bare address, or null. An array lives while its address is
-        stored.
+        """Store the address of a device array, a bare address, or null.
 
-        `offset` picks a member of a struct, or an element of an array of pointers.
+        The array stays alive while its address is stored. `offset` picks a member of a struct, or an element
+        of an array of pointers.
         """
         slot = self._pointer_slot(offset)
         state = self._module.state
@@ -130,12 +139,8 @@ class Global(ProcessBound):
                 target = buffer_over(allocation) if allocation else None
             else:
                 raise not_a_pointer("can point to a Buffer, an address or None", target)
-        self._module.write(
-            self._place,
-            slot,
-            address.to_bytes(8, "little"),
-            {0: target} if isinstance(target, Buffer) else {},
-        )
+        targets = {0: target} if isinstance(target, Buffer) else {}
+        self._module.write(self._place, slot, address.to_bytes(8, "little"), targets)
         collect(state)
 
     def target(self, *, offset: int | None = None) -> Buffer | None:
@@ -166,6 +171,10 @@ class Global(ProcessBound):
     def _label(self) -> str:
         return f"global {self.name!r} ({self._type})"
 
+    def _content(self, value: object) -> Array:
+        with error_prefix(self._label):
+            return np.frombuffer(self._bytes_of(value), np.uint8)
+
     def _bytes_of(self, value: object) -> bytes:
         if isinstance(value, Buffer):
             raise ConversionError("is written with host data; to store a buffer's address, use point_to")
@@ -178,8 +187,14 @@ class Global(ProcessBound):
                 )
         if (data := plain_bytes(value)) is not None:
             return data
-        if number is None or getattr(getattr(value, "dtype", None), "names", None):
+        if number is None:
             return typed_array(value).tobytes()
+        if hasattr(value, "dtype"):
+            # PTX has no type for a struct or a narrow float, so an integer global may really be one.
+            array = typed_array(value)
+            is_narrow = narrow_float_name(array.dtype) is not None
+            if number.kind != "f" if is_narrow else array.dtype.names:
+                return array.tobytes()
         return array_of(value, number, either_sign=number.kind != "f").tobytes()
 
     def _locate(self, offset: int | None, nbytes: int, what: str) -> int:

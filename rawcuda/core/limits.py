@@ -23,6 +23,7 @@ class Limits(Attributes):
 
     def __setitem__(self, name: str, value: int) -> None:
         code = self._codes[name]
+        self._context.state.refuse_in_capture("change a limit")
         with self._context.activated() as cu:
             try:
                 cu.cuCtxSetLimit(code, value)

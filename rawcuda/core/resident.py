@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, MutableMapping
+from itertools import islice
 from typing import Any
 
 from rawcuda.core.lifetime.closeable import Closeable
 from rawcuda.core.lifetime.resource import Resource
 from rawcuda.errors import ArgumentError, SymbolError
+
+_MAX_LISTED_NAMES = 20
 
 
 class Resident(MutableMapping[str, Any]):
@@ -24,7 +27,11 @@ class Resident(MutableMapping[str, Any]):
     def __getitem__(self, name: str) -> Any:
         entry = self._entries.get(name)
         if entry is None:
-            raise SymbolError(f"nothing is resident as {name!r}; the names are {list(self)}")
+            # `in` and `get` come here too, so the message must not cost time for every name.
+            first = list(islice(self._entries.items(), _MAX_LISTED_NAMES))
+            listed = [known for known, held in first if not held.closed]
+            verb = "are" if len(first) == len(self._entries) else "include"
+            raise SymbolError(f"nothing is resident as {name!r}; the names {verb} {listed}")
         if entry.closed:
             raise SymbolError(
                 f"resident {name!r} {entry._closed_reason}. To outlast a `with Context()` block, "

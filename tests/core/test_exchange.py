@@ -10,9 +10,9 @@ import pytest
 
 import rawcuda
 from rawcuda import raw
-from rawcuda.core.interop import array_export, dlpack
-from rawcuda.core.types.array_view import array_over
+from rawcuda.core.interop import dlpack
 from rawcuda.core.types.layout import Layout
+from tests.core.stand_ins import ByDLPack, ByInterface, ByOldDLPack, ForeignStream
 from tests.support import (
     ROOT,
     Latch,
@@ -30,53 +30,9 @@ from tests.support import (
 GRID = np.arange(24, dtype=np.float32).reshape(4, 6)
 
 
-class ByInterface:
-    def __init__(self, buffer, **changes):
-        self.buffer = buffer
-        self.__cuda_array_interface__ = {
-            "version": 3,
-            "data": (buffer.address, False),
-            "shape": buffer.shape,
-            "strides": buffer.strides,
-            "typestr": buffer.dtype.str,
-            **changes,
-        }
-
-
-class ByDLPack:
-    def __init__(self, buffer, read_only=False, ordinal=0):
-        self.buffer, self.read_only, self.ordinal, self.streams = buffer, read_only, ordinal, []
-
-    def __dlpack_device__(self):
-        return 2, self.ordinal
-
-    def __dlpack__(self, *, stream, max_version=None):
-        self.streams.append(stream)
-        array = array_over(self.buffer.address, self.buffer._layout, self.read_only, self)
-        return array_export.make_capsule(array, (2, 0), max_version, False)
-
-
-class ByOldDLPack(ByDLPack):
-    def __dlpack__(self, stream=None):
-        return super().__dlpack__(stream=stream)
-
-
-class ForeignStream:
-    def __init__(self, handle):
-        self.__cuda_stream__ = lambda: (0, handle)
-
-
 @pytest.fixture(params=[ByInterface, ByDLPack, ByOldDLPack])
 def foreign(request):
     return request.param
-
-
-@pytest.fixture
-def their_stream(cu, ctx):
-    with ctx.activate():
-        cu.cuStreamCreate(handle := raw.CUstream(), raw.CU_STREAM_NON_BLOCKING)
-    yield ForeignStream(handle.value)
-    cu.cuStreamDestroy(handle)
 
 
 @pytest.mark.parametrize("key", [..., (1, 2), slice(0), (slice(None, None, -1), slice(1, None, 2))], ids=str)
@@ -326,8 +282,12 @@ def test_numpy_shares_the_cpu_drivers_memory(ctx):
     buffer = ctx.upload(GRID)
     buffer[0].fill(-1)
     array = np.from_dlpack(buffer[:, ::-2])
-    array[1] = 0
-    assert (array[0].tolist(), buffer[1].download().tolist()) == ([-1] * 3, [6, 0, 8, 0, 10, 0])
+    assert array[0].tolist() == [-1] * 3
+    buffer[1].write([0, 1, 2, 3, 4, 5])
+    assert array[1].tolist() == [5, 3, 1]
+    if np.lib.NumpyVersion(np.__version__) >= "2.2.5":  # Before that, from_dlpack gave a read-only array.
+        array[1] = 9
+        assert buffer[1].download().tolist() == [0, 9, 2, 9, 4, 9]
     assert not hasattr(buffer, "__cuda_array_interface__")
 
 

@@ -30,11 +30,10 @@ _HOST = DL_CPU, 0
 
 
 def export_keepalive(allocation: Allocation) -> object:
-    """Return an object that keeps the memory, what it points to and its context alive, even if they are
-    closed.
+    """Return an object that keeps the memory, what it points to and its context alive.
 
-    Once it is dropped, they are released only after all work in the context, because the borrower has streams
-    of its own.
+    That holds even if they are closed. Once the object is dropped, they are released only after all work in
+    the context, because the borrower has streams of its own.
     """
     with allocation.activated():
         allocation.source.expose()
@@ -78,9 +77,8 @@ def to_dlpack(
         with allocation.activated():
             array = copy.read(state, region)
     elif find_on_host := state.capabilities.host_address:
-        array = host_array(
-            allocation, region, *(find_on_host(region.address) if region.layout.nbytes else (0, None))
-        )
+        host_address, backing = find_on_host(region.address) if region.layout.nbytes else (0, None)
+        array = host_array(allocation, region, host_address, backing)
     else:
         if is_copied:
             allocation = _copy_of(allocation, region)
@@ -148,24 +146,17 @@ def _copy_of(allocation: Allocation, region: Region) -> Allocation:
 
 
 def _order_after_ours(user: Resource, consumer: int) -> None:
-    """Make a consumer's stream wait for all that rawcuda has queued, since any of it may be writing the
-    memory.
-    """
+    """Make a consumer's stream wait for all of rawcuda's work, any of which may be writing the memory."""
     state = user.state
     with user.activated():
-        if (
-            consumer == raw.CU_STREAM_LEGACY
-            and state.calls.is_capturing(consumer)
-            and not state.streams.captures
-        ):
-            wait_for_our_work(
-                state
-            )  # A blocking stream is being captured, so the default stream cannot be used.
-        elif state.calls.is_capturing(consumer) or state.streams.is_idle():
+        is_captured = state.calls.is_capturing(consumer)
+        if is_captured and consumer == raw.CU_STREAM_LEGACY and not state.streams.captures:
+            # A blocking stream is being captured, so the default stream cannot be used.
+            wait_for_our_work(state)
+        elif is_captured or state.streams.is_idle():
             return
         elif consumer in _DEFAULT_STREAMS and not state.is_primary:
-            wait_for_our_work(
-                state
-            )  # Each context has its own default streams, and the consumer's are out of reach.
+            # Each context has its own default streams, and the consumer's are out of reach.
+            wait_for_our_work(state)
         else:
             order_after_our_work(state, consumer)

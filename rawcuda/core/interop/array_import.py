@@ -1,6 +1,4 @@
-"""Reads other libraries' arrays: through an adapter if there is one, or else DLPack or the CUDA array
-interface.
-"""
+"""Reads other libraries' arrays through an adapter, DLPack or the CUDA array interface."""
 
 from __future__ import annotations
 
@@ -23,9 +21,9 @@ from rawcuda.core.memory.source import ExternalMemory
 from rawcuda.core.ordering.streams import LibraryStream, StreamLike, resolve_stream
 from rawcuda.core.ordering.submission import Submission
 from rawcuda.core.types.conversion import refuse_mask, view_on_host
-from rawcuda.core.types.dtypes import dtype_named, is_native
+from rawcuda.core.types.dtypes import canonical, dtype_named, is_native
 from rawcuda.core.types.layout import Layout, Region
-from rawcuda.core.types.location import DL_CUDA, DL_MANAGED, dlpack_device_type, is_host_tensor
+from rawcuda.core.types.location import DL_CUDA, DL_MANAGED, DL_PINNED, dlpack_device_type, is_host_tensor
 from rawcuda.core.types.numbers import ConversionError
 from rawcuda.errors import ArgumentError
 from rawcuda.raw.calls import explain_address
@@ -78,9 +76,8 @@ def use_library_arrays(job: Submission, adapter: Adapter, arrays: Sequence[objec
     elif not (job.is_captured or isinstance(job.target, LibraryStream)):
         if not _order_after_library(job, adapter):
             raise ConversionError(
-                f"got an array of {adapter.name}, whose current stream is being "
-                "captured into a graph. This work "
-                'would run at once and be missing from the graph; pass stream="current"'
+                f"got an array of {adapter.name}, whose current stream is being captured into a graph. "
+                'This work would run at once and be missing from the graph; pass stream="current"'
             )
         # Asking the library lets its allocator reuse the memory in stream order. Holding the array would not.
         ordinal, stream = job.state.device.ordinal, job.target.owner
@@ -101,13 +98,15 @@ def read_array(job: Submission, array: Any) -> ForeignArray:
     _refuse_lazy_view(array)
     if (adapter := adapter_for(array)) and (described := adapter.describe(array, state.device.ordinal)):
         address, shape, strides, dtype = described
-        layout = Layout.strided(shape, strides, _checked_dtype(array, dtype))
+        layout = Layout.strided(shape, strides, canonical(_checked_dtype(array, dtype)))
         is_managed = bool(layout.nbytes) and memory_kind(state.cu, address) == "managed"
         if layout.nbytes:
             _check_context(state, array, address, is_managed=is_managed)
         return ForeignArray(Region(address, layout), False, array, is_managed, adapter)
     if is_host_tensor(array):
-        return _read_pinned(state, array)
+        # PyTorch may have queued a copy into a tensor that it pinned, so its current stream matters too.
+        is_theirs = dlpack_device_type(array) == DL_PINNED
+        return _read_pinned(state, array)._replace(adapter=adapter if is_theirs else None)
     stream = dlpack.UNORDERED if job.is_captured else job.stream
     if not hasattr(array, "__dlpack__"):
         return _read_interface(state, array, stream)
@@ -123,17 +122,16 @@ def _order_after_library(job: Submission, adapter: Adapter) -> bool:
     if theirs == job.stream or (theirs == raw.CU_STREAM_LEGACY and job.is_on_own_stream):
         return True
     if state.calls.is_capturing(theirs):
-        return bool(
-            theirs == raw.CU_STREAM_LEGACY
-        )  # The default stream only counts as captured; it never is.
+        # The default stream is never captured. It only counts as that while a blocking stream is.
+        return bool(theirs == raw.CU_STREAM_LEGACY)
     order_after(state.cu, job.stream, [theirs])
     return True
 
 
 def _refuse_lazy_view(array: Any) -> None:
-    """PyTorch negates and conjugates by setting a flag.
+    """Refuse a tensor that is negated or conjugated only by a flag.
 
-    Its exports can lose the flag, so the object is asked.
+    PyTorch's exports can lose that flag, so the tensor itself is asked.
     """
     for flag, verb, remedy in [
         ("is_neg", "negated", "resolve_neg"),

@@ -73,12 +73,9 @@ def open_handle(context: Resource, data: bytes) -> tuple[Allocation, Region]:
             raise ValueError(f"it is in format {given['format']}, and this rawcuda reads {FORMAT}")
         handle = raw.CUipcMemHandle.from_buffer_copy(bytes.fromhex(given["handle"]))
         token, process = given["owner"]
-        layout, offset, is_read_only = (
-            Layout.from_json(given["layout"]),
-            int(given["offset"]),
-            given["read_only"],
-        )
-    except (ValueError, TypeError, KeyError) as error:
+        layout = Layout.from_json(given["layout"])
+        offset, is_read_only = int(given["offset"]), given["read_only"]
+    except (KeyError, RecursionError, SyntaxError, TypeError, ValueError) as error:
         raise ArgumentError(f"{describe(data)} is not what buffer.ipc_handle() gives: {error}") from None
     if (token, process) == (_PROCESS_TOKEN, os.getpid()):
         raise ArgumentError(
@@ -95,12 +92,8 @@ def open_handle(context: Resource, data: bytes) -> tuple[Allocation, Region]:
             ) from None
         source, region = IpcMemory(context.state, base.value), Region(base.value + offset, layout)
         try:
-            if (
-                not base.value
-                <= region.extent.start
-                <= region.extent.stop
-                <= driver_range(cu, base.value).stop
-            ):
+            extent, whole = region.extent, driver_range(cu, base.value)
+            if extent.start < whole.start or extent.stop > whole.stop:
                 raise ArgumentError(f"the handle's {layout} does not lie inside its allocation")
         except BaseException:
             source.release()

@@ -22,9 +22,10 @@ class Pointee(NamedTuple):
 
     def require_addressable(self) -> None:
         """Raise ConversionError if the address alone would mislead a kernel."""
-        if not self.region.layout.is_addressable_by_pointer:
+        if not (layout := self.region.layout).is_addressable_by_pointer:
+            flaw = "transposed axes" if layout.is_transposed else "gaps or a reversed axis"
             raise ConversionError(
-                f"got {self.label} with gaps or a reversed axis, which a pointer cannot describe; "
+                f"got {self.label} with {flaw}, which a pointer cannot describe; "
                 "copy it, or launch with strided=True and pass its strides"
             )
 

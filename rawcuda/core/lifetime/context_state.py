@@ -62,13 +62,14 @@ class ContextState:
         self.calls = FastCalls(self.cu)
         self.device_attribute: Callable[[int], int] = cache(partial(attribute_of, device))
 
-        self.addresses = AddressMap[Any]()
+        self.addresses = AddressMap[Any](self.capabilities.note_external_range)
         self.resident: dict[str, Any] = {}
         self.detached: set[object] = set()
         self.children: set[weakref.ref[Any]] = set()
         self.hoarders = weakref.WeakSet[MemoryHoarder]()
         self.unreleased: dict[int, Release] = {}  # This keeps each Release, and so its callback, alive.
         self.garbage: list[Release] = []  # These releases have lost their leases, and are ready to run.
+        self.postponed: list[Release] = []  # These are garbage too, which a call that must not wait has left.
         self.barrier = ContextBarrier(self.cu)
         self.on_close: list[Callable[[], None]] = [self.barrier.close]
 
@@ -102,9 +103,8 @@ class ContextState:
                     state._release_context, release_context = release_context, None
                 return state
         finally:
-            if (
-                release_context
-            ):  # Either this call failed, or the state already has the one retain that it needs.
+            # Either this call failed, or the state already has the one retain that it needs.
+            if release_context:
                 release_context()
 
     def release(self) -> None:
@@ -126,9 +126,7 @@ class ContextState:
                 self._release_context()
 
     def part(self, make: Callable[[ContextState], _Part]) -> _Part:
-        """Return this context's one `make(state)`, in which a higher layer keeps what it needs for each
-        context.
-        """
+        """Return this context's one `make(state)`, in which a higher layer keeps its own state."""
         if (part := self._parts.get(make)) is None:
             with _states_lock:
                 part = self._parts[make] if make in self._parts else self._parts.setdefault(make, make(self))
@@ -160,8 +158,8 @@ class ContextState:
     def is_alive(self) -> bool:
         """Return False once another library has reset or destroyed the context.
 
-        Every call but a prepared launch comes through here first. So this also raises CudaError in a
-        callback.
+        Every call but a prepared launch comes through here first. So this is also where a call from a
+        stream's callback raises CudaError.
         """
         if CALLBACK_THREADS and threading.get_ident() in CALLBACK_THREADS:
             raise refusal(

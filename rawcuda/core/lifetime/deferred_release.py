@@ -32,14 +32,14 @@ def collect(caller: ContextState | None = None, *, wait: bool = False, frees: bo
     """
     if (caller and caller.streams.captures) or threading.get_ident() in CALLBACK_THREADS:
         return
-    if caller and caller.garbage and frees and not wait:
-        waiting = [release.nbytes for release in caller.garbage.copy() if release.order.waits]
+    if caller and (caller.garbage or caller.postponed) and frees and not wait:
+        waiting = [release.nbytes for release in caller.garbage + caller.postponed if release.order.waits]
         wait = len(waiting) > _MAX_QUEUED_COUNT or sum(waiting) > _MAX_QUEUED_BYTES
     made_progress = True
     while made_progress:  # A release can end its parent's lease, in this context or in another.
         made_progress = False
         for state in list(STATES.values()):
-            has_work = state.garbage or state.streams.in_flight.pending
+            has_work = state.garbage or state.streams.in_flight.pending or (frees and state.postponed)
             if has_work and state.process == os.getpid() and not state.streams.captures:
                 made_progress |= _release_batch(state, wait and state is caller, frees)
 
@@ -52,9 +52,10 @@ def _release_batch(state: ContextState, wait: bool, frees: bool) -> bool:
     batch: list[Release] = []
     try:
         # The batch is taken before the wait, so that the wait covers all the work that could use any of it.
-        with contextlib.suppress(IndexError):
-            while True:
-                batch.append(state.garbage.pop())
+        for queue in (state.garbage, state.postponed) if frees else (state.garbage,):
+            with contextlib.suppress(IndexError):
+                while True:
+                    batch.append(queue.pop())
         batch.reverse()
         ready = [release for release in batch if frees or not release.order.waits]
         if not _settle(state, ready, wait):
@@ -64,7 +65,9 @@ def _release_batch(state: ContextState, wait: bool, frees: bool) -> bool:
             _run(state, release)
         return bool(ready or state.garbage)
     finally:
-        state.garbage += (release for release in batch if id(release) in state.unreleased)
+        # Setting the frees aside spares the next call that must not wait from looking at them all again.
+        queue = state.garbage if frees else state.postponed
+        queue += (release for release in batch if id(release) in state.unreleased)
 
 
 def _settle(state: ContextState, batch: list[Release], wait: bool) -> bool:
@@ -86,10 +89,8 @@ def _settle(state: ContextState, batch: list[Release], wait: bool) -> bool:
             elif orders - {ReleaseOrder.AT_ONCE} and not streams.is_idle():
                 _hold_in_background(state, batch)
                 return False
-            free_will_wait = (
-                ReleaseOrder.AS_WAITING_FREE in orders and not cu.capabilities.wait_for_all_streams
-            )
-            if must_settle and not free_will_wait:
+            frees_wait = not cu.capabilities.wait_for_all_streams
+            if must_settle and not (frees_wait and ReleaseOrder.AS_WAITING_FREE in orders):
                 state.barrier.wait()
             return True
     except ClosedError:

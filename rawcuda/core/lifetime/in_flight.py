@@ -22,7 +22,8 @@ class InFlight:
     """
 
     def __init__(self, cu: raw.Api, calls: FastCalls) -> None:
-        self.pending: dict[int, deque[tuple[int, list[object]]]] = {}  # None of these queues is empty.
+        # A queue is removed when it runs empty. Only Ctrl-C can leave an empty one here, until the next reap.
+        self.pending: dict[int, deque[tuple[int, list[object]]]] = {}
         self._cu, self._calls = cu, calls
         self._lock = threading.RLock()
         self._spare_events: list[int] = []
@@ -41,13 +42,13 @@ class InFlight:
     def add_to_all(self, held: object) -> None:
         """Hold an object until every event that is pending now has happened."""
         with self._lock:
-            for queue in self.pending.values():
+            for queue in filter(None, self.pending.values()):
                 queue[-1][1].append(held)
 
     def last_events(self) -> list[int]:
         """Return the newest pending event of each stream."""
         with self._lock:
-            return [queue[-1][0] for queue in self.pending.values()]
+            return [queue[-1][0] for queue in self.pending.values() if queue]
 
     def reap(self) -> None:
         """Drop the objects whose work is done. After a kernel fault, that is all of them."""

@@ -41,13 +41,11 @@ class ReleaseOrder(enum.Enum):
 
     # The driver allows the release while work is queued, as it does for an event.
     AT_ONCE = enum.auto()
-    # The memory is someone else's. Its owner is held until rawcuda's work is done, but nothing waits for
-    # that.
+    # The memory is someone else's. Its owner is held until rawcuda's work is done, with no wait.
     IN_BACKGROUND = enum.auto()
     # The release comes after all work in the context, including that of other libraries.
     AFTER_ALL_WORK = enum.auto()
-    # This is the same, for a release that is a cuMemFree or cuMemFreeHost. Those wait for the context
-    # themselves.
+    # The release is a cuMemFree or a cuMemFreeHost, which waits for all work in the context by itself.
     AS_WAITING_FREE = enum.auto()
 
     @property

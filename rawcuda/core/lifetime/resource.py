@@ -23,8 +23,9 @@ _NO_TARGETS: Any = MappingProxyType({})
 
 
 class Resource:
-    """A driver object and its lease. `label` names it in messages, and `noun` says what it is to its
-    children.
+    """A driver object and its lease.
+
+    `label` names it in messages, and `noun` says what it is to its children.
 
     A launch holds `keepalive`, which keeps the resource and all its targets alive. That is None while the
     resource or any direct or indirect target is closed, so a launch needs only one test.
@@ -193,7 +194,7 @@ class Resource:
         if locate := self.state.capabilities.caller_location:
             reason += f" at {locate()} (and made at {self.made_at})"
         self.closed_reason = self.closed_reason or reason
-        self.lease = None
+        self.lease = self.keepalive = None
         self._expire_keepalive()
         self.state.detached.discard(self)
         for target in list(vars(self).pop("targets", ())):

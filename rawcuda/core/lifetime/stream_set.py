@@ -82,9 +82,9 @@ class StreamSet:
         return not self.in_flight.pending
 
     def is_own_stream_alone_and_idle(self) -> bool:
-        """Do what `is_idle` does in the usual case, with no need for a current context.
+        """Return whether the context's own stream is idle, and no other stream can have work.
 
-        Otherwise return False.
+        Unlike `is_idle`, this needs no current context.
         """
         with self.lock:
             if self.captures or self.in_flight.pending:
@@ -103,8 +103,7 @@ class StreamSet:
         if self._calls.is_capturing(stream):
             return False
         # A launch tests `busy` without the lock, after it has queued its work. So the stream is removed
-        # before the query. Either the query sees that work, or the launch sees no entry and calls
-        # `mark_busy`.
+        # first. Then either the query sees that work, or the launch sees no entry and calls `mark_busy`.
         is_running, owner = True, self.busy[stream]
         try:
             del self.busy[stream]

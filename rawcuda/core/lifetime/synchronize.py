@@ -59,8 +59,8 @@ def refuse_if_capturing(state: ContextState, stream: int, what: str) -> None:
     """Raise CudaError if a stream is being captured, before the driver can invalidate the capture."""
     if state.calls.is_capturing(stream):
         raise refusal(
-            f"stream {stream:#x} is being captured into a graph, so rawcuda cannot "
-            f"{what} until the capture ends",
+            f"stream {stream:#x} is being captured into a graph, "
+            f"so rawcuda cannot {what} until the capture ends",
             raw.CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED,
         )
 
@@ -100,12 +100,20 @@ def poll_until_done(cu: raw.Api, query: str, handles: Collection[object], timeou
         while not is_done(cu, query, handle):
             waited = time.monotonic() - start
             if timeout is not None and waited >= timeout:
-                raise WaitTimeoutError(
-                    f"the device is still busy after {timeout:g} s. Its work goes on: "
-                    "a kernel that never ends stops only with the process"
-                )
+                raise timeout_error(cu, timeout)
             if waited > _SPIN_SECONDS:
                 time.sleep(min(waited / 50, _MAX_SLEEP_SECONDS))
+
+
+def timeout_error(cu: raw.Api, timeout: float) -> WaitTimeoutError:
+    """Return the error for a wait that has run out of time. It names the kernel if the driver can."""
+    describe_kernel = cu.capabilities.describe_running_kernel
+    kernel = describe_kernel() if describe_kernel else ""
+    hint = "" if kernel or cu.capabilities.debugger else ". Debug mode (RAWCUDA_DEBUG=1) names the kernel"
+    return WaitTimeoutError(
+        f"the device is still busy after {timeout:g} s{': ' if kernel else ''}{kernel}. Its work goes on: "
+        f"a kernel that never ends stops only with the process{hint}"
+    )
 
 
 def check_timeout(timeout: float | None) -> None:
@@ -115,8 +123,9 @@ def check_timeout(timeout: float | None) -> None:
 
 def raise_callback_error(state: ContextState) -> None:
     """Raise the oldest exception of a host callback that has not been raised yet, if there is one."""
-    if state.streams.callback_errors:
-        raise state.streams.callback_errors.popleft()
+    with state.streams.lock:
+        if state.streams.callback_errors:
+            raise state.streams.callback_errors.popleft()
 
 
 def finish_despite_ctrl_c(clean_up: Callable[[], None]) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import threading
+from collections import Counter
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
@@ -23,6 +24,7 @@ MAX_SEARCHED_BYTES = 1 << 20
 # A search reads every global. It is put off until it can settle one displaced target for every few reads, or
 # until those targets are large. In a module with few globals, it therefore happens at once.
 _READS_PER_TARGET, _FREE_READS, _MAX_DISPLACED_BYTES = 4, 16, 64 << 20
+_SLOTS_PER_READ = 64  # Searching a table of this many pointers counts as one more read.
 
 
 class GlobalSymbol(NamedTuple):
@@ -43,9 +45,7 @@ class GlobalSymbol(NamedTuple):
 
     @property
     def may_be_struct(self) -> bool:
-        """Whether it is declared as an array of addresses, which is also how nvcc declares a struct that has
-        some.
-        """
+        """Whether it is an array of addresses in PTX, as a struct that is initialised with some is too."""
         return bool(
             self.declaration and self.declaration.shape and variables.holds_addresses(self.declaration)
         )
@@ -93,19 +93,28 @@ class ModuleWithPointers(Resource):
         written = range(address - address % 8, address + len(data), 8)
         with self.activated(*allocations), self._lock:
             region = Region(address, Layout.packed(len(data), np.uint8))
+            self.state.refuse_in_capture("wait for the device")
+            if targets:
+                self._symbols_with_slots.add(place.symbol)
+                self.state.hoarders.add(self)
+            # Ctrl-C can end the write before or after its bytes arrive. The new targets count as displaced
+            # until it is over, so that they stay alive in either case and a later search settles it.
+            first_new = len(self._displaced)
+            self.add_targets(allocations)
+            self._displaced += [_Displaced(target, range(0)) for target in targets.values()]
             copy.write(self.state, region, np.frombuffer(data, np.uint8))
+            stored = {address + offset: target for offset, target in targets.items()}
             slots = min(written, self._slots, key=len)
             overwritten = [
                 self._slots.pop(slot) for slot in list(slots) if slot in written and slot in self._slots
             ]
-            self._slots.update({address + offset: target for offset, target in targets.items()})
-            self.add_targets(allocations)
-            if targets:
-                self._symbols_with_slots.add(place.symbol)
+            del self._displaced[first_new:]
+            self._slots |= stored
             for buffer in overwritten:
                 self._displace(buffer, written)
+            reads = len(self.symbols) + len(self._slots) // _SLOTS_PER_READ
             affordable_reads = _FREE_READS + _READS_PER_TARGET * len(self._displaced)
-            if len(self.symbols) <= affordable_reads or self._displaced_bytes > _MAX_DISPLACED_BYTES:
+            if reads <= affordable_reads or self._displaced_bytes > _MAX_DISPLACED_BYTES:
                 self.release_excess()
 
     def known_target(self, slot: int, address: int) -> Buffer | None:
@@ -134,6 +143,9 @@ class ModuleWithPointers(Resource):
             for slot, buffer in self._slots.items():
                 if buffer._resource.closed_reason:
                     raise self.dangling_error(slot, buffer)
+            # After Ctrl-C, a target can still be counted although no slot points to it.
+            counted = Counter({target: n for target, n in self.targets.items() if target.closed_reason})
+            self.remove_targets(counted.elements())
 
     def release_excess(self) -> None:
         """Search the globals for the displaced targets, and drop those that nothing points to any more."""

@@ -145,8 +145,8 @@ def find_allocation(state: ContextState, address: int) -> Allocation:
     found: Allocation | None = state.addresses.find(address)
     if found is None:
         raise AddressError(
-            f"{address:#x} is in no live buffer of this context. Memory is freed with "
-            "its last reference or its "
-            f"Context, unless its address came from buffer.detach(). {explain_address(state.cu, address)}"
+            f"{address:#x} is in no live buffer of this context. Memory is freed with its last reference "
+            f"or its Context, unless its address came from buffer.detach(). "
+            f"{explain_address(state.cu, address)}"
         )
     return found

@@ -23,17 +23,13 @@ class MemorySource:
     is_part_of_parent = False  # It is freed only with its parent, as a global is with its module.
     supports_ipc = False
     owner: object = None  # This is someone else's object, which must stay alive until the release.
-    host_address: int | None = (
-        None  # This is the address of its first byte on the host, if the host can use it.
-    )
+    host_address: int | None = None  # This is where its first byte is on the host, if the host can use it.
 
     def release(self) -> None:
         """Give the memory back. This is called once, when nothing can be using the memory any more."""
 
     def expose(self) -> None:
-        """Note that code outside rawcuda has learned the address, and may use it on streams that are not
-        tracked.
-        """
+        """Note that other code has learned the address, and may use it on streams that are not tracked."""
 
     def grant_access(self, home: ContextState, peer: ContextState) -> None:
         """Let a context on another device reach the memory. That context is current."""

@@ -104,8 +104,7 @@ class Plan:
             if not succeeds(cu, name, *arguments, unless=_REFUSAL if may_refuse else ()):
                 return False
         if self.to_side == DEVICE:
-            # A copy from pageable memory returns once the driver has staged it, which may be before it
-            # arrives.
+            # A copy from pageable memory can return when the driver has staged it, before it arrives.
             cu.cuStreamSynchronize(None)
         return True
 

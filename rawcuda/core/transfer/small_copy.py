@@ -65,8 +65,7 @@ def start_upload(state: ContextState, address: int, array: Array) -> object | No
 def try_read(allocation: Allocation, address: int, layout: Layout) -> Array | None:
     """Return the content of contiguous memory in a new array."""
     state, lease, (shape, strides, dtype, _, _) = allocation.state, allocation.lease, layout
-    # This is the size if the layout is contiguous. It is tested first, so that no large array is made in
-    # vain.
+    # This is the size if the layout is contiguous. Testing it first avoids making a large array in vain.
     nbytes = shape[0] * strides[0] if shape else dtype.itemsize
     if not (
         lease
@@ -99,8 +98,6 @@ def _start_of(array: Array) -> object:
     """Return the address of a contiguous array as an argument for a bare function."""
     try:
         return byref(c_char.from_buffer(array))  # type: ignore[arg-type, unused-ignore]
-    except (
-        TypeError,
-        ValueError,
-    ):  # The array is read-only, or the buffer protocol has no format for its dtype.
+    except (TypeError, ValueError):
+        # The array is read-only, or the buffer protocol has no format for its dtype.
         return as_param(array.ctypes.data)

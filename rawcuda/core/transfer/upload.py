@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -12,6 +12,7 @@ from rawcuda.core.lifetime.resource import Resource
 from rawcuda.core.memory.allocation import Allocation
 from rawcuda.core.memory.device_memory import allocate, allocate_device_memory, reuse_freed_block
 from rawcuda.core.transfer import copy, small_copy
+from rawcuda.core.transfer.host_source import convert_in_order
 from rawcuda.core.types.conversion import array_of, typed_array
 from rawcuda.core.types.dtypes import Array, DType, device_dtype
 from rawcuda.core.types.layout import Layout, Order
@@ -34,7 +35,7 @@ def upload(
         and (layout := _plain_layout(array.shape, array.dtype))
     ):
         return _upload_small(context, array, layout)
-    content = host_content(array, dtype)
+    content = convert_in_order(context, array, partial(host_content, dtype=dtype))
     return filled(allocate(context, Layout.packed(content.shape, content.dtype, order), pitched), content)
 
 
@@ -58,7 +59,7 @@ def filled(allocation: Allocation, content: Array) -> Allocation:
 
 def _upload_small(context: Resource, array: Array, layout: Layout) -> Allocation:
     """A small copy takes about as long to arrive as its `Allocation` takes to make, so the two overlap."""
-    state, in_transit = context.state, None
+    state, in_transit, own_stream = context.state, None, context.state.streams.own_param
     with context.activated():
         reused = reuse_freed_block(state, array.nbytes)  # This succeeds only if the device is idle.
         source = reused or allocate_device_memory(state, layout)
@@ -67,9 +68,7 @@ def _upload_small(context: Resource, array: Array, layout: Layout) -> Allocation
                 in_transit = small_copy.start_upload(state, source.address, array)
             allocation = Allocation(context, source.address, layout, source)
         finally:
-            has_arrived = in_transit is not None and not state.calls.synchronize_stream(
-                state.streams.own_param
-            )
+            has_arrived = in_transit is not None and not state.calls.synchronize_stream(own_stream)
     return allocation if has_arrived else filled(allocation, array)
 
 

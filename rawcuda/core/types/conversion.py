@@ -6,7 +6,6 @@ The functions here raise ConversionError. Their callers add the subject with `er
 from __future__ import annotations
 
 import ctypes
-import sys
 from functools import singledispatch
 from typing import Any
 
@@ -46,8 +45,9 @@ def plain_bytes(value: object) -> bytes | None:
 
 def refuse_mask(value: object) -> None:
     """Raise ConversionError for a masked array, because a device would get the data without the mask."""
-    masked = sys.modules.get("numpy.ma")
-    if (masked and isinstance(value, masked.MaskedArray)) or type(value).__name__ == "MaskedTensor":
+    # Both NumPy's and Astropy's masked arrays are subclasses of ndarray with this property.
+    has_mask = isinstance(value, np.ndarray) and hasattr(type(value), "mask")
+    if has_mask or type(value).__name__ == "MaskedTensor":
         raise ConversionError("would lose a masked array's mask; pass its .filled()")
 
 
@@ -76,10 +76,13 @@ def view_on_host(value: Any) -> Array:
             bits, name = PYTORCH.view_on_host(value)
             return np.asarray(bits).view(dtype_named(name))
         if hasattr(value, "__array__") or hasattr(value, "__array_interface__"):
-            return np.asarray(value)
+            refuse_mask(array := np.asanyarray(value))  # A netCDF variable, for one, gives a masked array.
+            return np.asarray(array)
         if is_host_tensor(value):
             return np.from_dlpack(value)
-    except (BufferError, RuntimeError, TypeError) as error:
+    except ConversionError:
+        raise
+    except (BufferError, RuntimeError, TypeError, ValueError) as error:
         raise ConversionError(f"cannot read {describe(value)}: {error}") from None
     try:
         return np.asarray(memoryview(value))
@@ -108,9 +111,14 @@ def array_of(value: object, dtype: DType, *, either_sign: bool = False) -> Array
     )
 
 
-def array_for_layout(value: object, layout: Layout) -> Array:
+def array_for_layout(value: object, layout: Layout, *, may_broadcast: bool = False) -> Array:
     """Return a value as an array that has a layout's shape and dtype."""
     content = array_of(value, layout.dtype)
+    if content.shape != layout.shape and may_broadcast:
+        try:
+            return np.broadcast_to(content, layout.shape)
+        except ValueError:
+            raise ConversionError(f"cannot be assigned an array of shape {content.shape}") from None
     if content.shape != layout.shape:
         hint = "; to set every element, use fill" if not content.shape else ""
         raise ConversionError(f"takes shape {layout.shape}, got {content.shape}{hint}")
@@ -163,6 +171,8 @@ def _converted(value: Any, dtype: DType, either_sign: bool) -> Array:
     _refuse_nested_masks(value)
     try:
         items = np.array(value, object)
+    except (RuntimeError, TypeError) as error:  # An array in the list would not be read.
+        raise ConversionError(f"cannot read {describe(value)}: {error}") from None
     except ValueError:
         raise ConversionError(_RAGGED) from None
     elements = items.reshape(-1)  # NumPy's `flat` fails for more than 32 axes.
@@ -201,11 +211,13 @@ def _texts(items: Array, dtype: DType) -> Array:
     return items.astype(dtype)
 
 
-def _records(value: Any, dtype: DType) -> Array:
+def _records(value: Any, dtype: DType, axes: int = 0) -> Array:
     """Convert tuples to records. Each field is converted like any other number."""
     assert dtype.names is not None
     if isinstance(value, list):
-        rows = [_records(item, dtype) for item in value]
+        if axes == MAX_AXES:
+            raise ConversionError(f"takes at most {MAX_AXES} axes, got lists that are nested more deeply")
+        rows = [_records(item, dtype, axes + 1) for item in value]
         if len({row.shape for row in rows}) > 1:
             raise ConversionError(_RAGGED)
         return np.array(rows, dtype)

@@ -6,13 +6,15 @@ bfloat16 and the 8-bit floats have two spellings, which count as one type everyw
 
 from __future__ import annotations
 
+import warnings
 from functools import lru_cache
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 
 from rawcuda.core.adapters.pytorch import dtype_name as torch_dtype_name
-from rawcuda.errors import ArgumentError
+from rawcuda.errors import ArgumentError, LayoutWarning
+from rawcuda.user_code import stack_level_of_user
 
 if TYPE_CHECKING:
     from numpy.typing import DTypeLike
@@ -72,6 +74,23 @@ def device_dtype(dtype: DTypeLike) -> DType:
     if found.hasobject or not found.itemsize:
         raise ArgumentError(f"dtype {found} has no bytes of its own, so it cannot go to a device")
     return found if is_native(found) else found.newbyteorder("=")
+
+
+def warn_if_byte_order_is_lost(asked: DTypeLike, stored: DType) -> None:
+    """Warn if bytes that are already on a device are to be read as a dtype of the other byte order.
+
+    `stored` is their present dtype. If that is the native form of `asked`, they were swapped on their way in.
+    """
+    is_numpys = isinstance(asked, np.dtype | list | tuple | dict) or (
+        isinstance(asked, str) and asked not in NARROW_FLOATS
+    )
+    if is_numpys and not is_native(np.dtype(asked)) and (native := device_dtype(asked)) != stored:
+        warnings.warn(
+            f"a device has only the native byte order, so these bytes are read as {native}, not as "
+            f"{np.dtype(asked)}. View the data as that dtype on the host, and upload the result",
+            LayoutWarning,
+            stacklevel=stack_level_of_user(),
+        )
 
 
 def is_native(dtype: DType) -> bool:

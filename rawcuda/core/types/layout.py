@@ -67,13 +67,8 @@ class Layout(NamedTuple):
 
     def to_json(self) -> list[Any]:
         """Return the layout as plain values. IPC handles and pickled keeper references store this list."""
-        return [
-            self.shape,
-            self.strides,
-            dtype_to_text(self.dtype),
-            self.order,
-            self.rows and tuple(self.rows),
-        ]
+        rows = self.rows and tuple(self.rows)
+        return [self.shape, self.strides, dtype_to_text(self.dtype), self.order, rows]
 
     def repeated(self, shape: Any) -> Layout:
         """Return a layout in C order in which each element is laid out as this one is.
@@ -111,6 +106,12 @@ class Layout(NamedTuple):
         if len(self.shape) < 2:
             raise ArgumentError(f"{self} has no rows, so it has no pitch")
         return self.strides[-2 if self.order == "C" else 1]
+
+    @property
+    def is_transposed(self) -> bool:
+        """Whether the elements have no gaps, but the axes are in another order than `order` says."""
+        is_dense = len(self.extent(0)) == self.nbytes and min(self.strides, default=0) >= 0
+        return is_dense and not self.is_contiguous
 
     @property
     def is_contiguous(self) -> bool:
@@ -153,8 +154,8 @@ class Layout(NamedTuple):
                 strides.append(chosen.step * stride if len(chosen) > 1 else stride)
             elif isinstance(index, bool) or not isinstance(index, int | np.integer):
                 raise ArgumentError(
-                    "a view is taken with integers, slices and ..., not "
-                    f"{type(index).__name__}; None adds an axis"
+                    f"a view is taken with integers, slices and ..., not {type(index).__name__}; "
+                    "None adds an axis"
                 )
             elif -length <= int(index) < length:
                 offset += int(index) % length * stride
@@ -201,15 +202,13 @@ class Layout(NamedTuple):
             raise ArgumentError(f"a view as {element} needs a shape")
         if element.itemsize == self.dtype.itemsize:
             return self._replace(dtype=element)
-        if not self.shape or self.strides[self._inner_axis] != self.dtype.itemsize:
+        if not self.shape or not self._has_contiguous_rows:
             raise ArgumentError(f"{self} has no contiguous rows to view as {element}")
         if self.row_bytes % element.itemsize:
             raise ArgumentError(f"rows of {counted(self.row_bytes, 'byte')} do not divide into {element}")
         lengths, strides = list(self.shape), list(self.strides)
-        lengths[self._inner_axis], strides[self._inner_axis] = (
-            self.row_bytes // element.itemsize,
-            element.itemsize,
-        )
+        lengths[self._inner_axis] = self.row_bytes // element.itemsize
+        strides[self._inner_axis] = element.itemsize
         return self._replace(shape=tuple(lengths), strides=tuple(strides), dtype=element)
 
     def __str__(self) -> str:
@@ -218,6 +217,10 @@ class Layout(NamedTuple):
     @property
     def _inner_axis(self) -> int:
         return -1 if self.order == "C" else 0
+
+    @property
+    def _has_contiguous_rows(self) -> bool:
+        return self.shape[self._inner_axis] == 1 or self.strides[self._inner_axis] == self.dtype.itemsize
 
     def _with_axes(self, shape: Sequence[int], strides: Sequence[int]) -> Layout:
         return self._replace(shape=tuple(shape), strides=tuple(strides))

@@ -8,17 +8,12 @@ from typing import Any
 import numpy as np
 
 from rawcuda.core.types.numbers import unwrapped
+from rawcuda.core.types.own_array import OwnArray
 from rawcuda.errors import ArgumentError
 from rawcuda.text import describe
 
 # These are DLPack's device types.
 DL_CPU, DL_CUDA, DL_PINNED, DL_MANAGED = 1, 2, 3, 13
-
-
-class OwnArray:
-    """The base of rawcuda's own arrays. They speak DLPack too, but are never imported through it."""
-
-    __slots__ = ()
 
 
 def is_foreign_array(value: Any) -> bool:
@@ -41,7 +36,7 @@ def dlpack_device_type(array: Any) -> int | None:
     """Return an array's DLPack device type, or None if it is on no single device, as a meta tensor is."""
     try:
         return int(array.__dlpack_device__()[0])
-    except (BufferError, RuntimeError, ValueError):
+    except (BufferError, RuntimeError, TypeError, ValueError):
         return None
 
 
