@@ -17,6 +17,7 @@ import numpy as np
 import rawcuda
 from rawcuda import raw
 from rawcuda.cli import npy, options
+from rawcuda.core.launch.accelerator import describe_launch_path
 from rawcuda.nvrtc import newest_ptx_version
 from rawcuda.shipped import ptx_path
 
@@ -48,10 +49,15 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     checks = list(_run_checks(arguments.driver))
     if arguments.json:
-        report = {"format": FORMAT, "rawcuda": rawcuda.__version__, "checks": [c._asdict() for c in checks]}
+        report = {
+            "format": FORMAT,
+            "rawcuda": rawcuda.__version__,
+            "launch_path": describe_launch_path(),
+            "checks": [check._asdict() for check in checks],
+        }
         print(json.dumps(report, indent=2))
     else:
-        rows = []
+        rows = [("", "launch path", describe_launch_path())]
         for name, ok, finding, remedy in checks:
             rows += [
                 ("ok" if ok else "FAILED", name, finding),

@@ -18,7 +18,8 @@ import numpy as np
 
 from rawcuda.cli.options import printable
 from rawcuda.core.buffer import Buffer
-from rawcuda.core.types.dtypes import Array
+from rawcuda.core.extension import region_of
+from rawcuda.core.types.dtypes import NARROW_FLOATS, Array, canonical, dtype_name, is_native, is_same_type
 from rawcuda.core.types.layout import Order
 from rawcuda.errors import ArgumentError
 
@@ -30,7 +31,17 @@ _DATA_ALIGNMENT = 64
 
 
 def open_array(path: Path) -> tuple[Array, Order]:
-    """Map a file's array without reading it. Return it with the order in which it is stored."""
+    """Map a file's array without reading it. Return it with the order in which it is stored.
+
+    A prefix such as `bfloat16:` names the narrow float that the file holds, which `np.save` does not record.
+    """
+    prefix, has_prefix, rest = str(path).partition(":")
+    is_narrow = bool(has_prefix) and prefix in NARROW_FLOATS
+    array = _as_narrow_float(_map(Path(rest)), prefix, rest) if is_narrow else _map(path)
+    return array, "C" if array.flags.c_contiguous else "F"
+
+
+def _map(path: Path) -> Array:
     name = printable(str(path))
     if not stat.S_ISREG(path.stat().st_mode):
         raise ArgumentError(f"{name} is no regular file; save the array to a .npy file, and name that")
@@ -43,7 +54,20 @@ def open_array(path: Path) -> tuple[Array, Order]:
         raise ArgumentError(
             f"{name} is no whole .npy file of plain data: {_describe_problem(path, error)}"
         ) from None
-    return np.asarray(array), "C" if array.flags.c_contiguous else "F"
+    return np.asarray(array)
+
+
+def _as_narrow_float(array: Array, name: str, file_name: str) -> Array:
+    """View an array of untyped or unsigned elements as a narrow float of the same size."""
+    dtype = NARROW_FLOATS[name]
+    bits = dtype[name]
+    native = array.dtype.newbyteorder("=")
+    if native not in (bits, np.dtype(f"V{dtype.itemsize}")) and not is_same_type(native, dtype):
+        raise ArgumentError(
+            f"{printable(file_name)} holds {dtype_name(array.dtype)}, and not the bits of {name}; "
+            f"save array.astype(ml_dtypes.{name}).view(np.{bits})"
+        )
+    return array.view(dtype if is_native(array.dtype) else dtype.newbyteorder())
 
 
 def _describe_problem(path: Path, error: Exception) -> str:
@@ -56,6 +80,11 @@ def _describe_problem(path: Path, error: Exception) -> str:
         return "it does not begin as one does; save the array with np.save" if start else "it is empty"
     if "mmap length" in str(error):
         return "it is cut short, with less data than its header declares"
+    if "descriptor: '<f1'" in str(error):
+        return (
+            "np.save wrote float8_e5m2 in a form that NumPy cannot read; "
+            "save array.view(np.uint8), and name the file as float8_e5m2:FILE.npy"
+        )
     if "Python objects" in str(error):
         return "it holds pickled Python objects; save an array of numbers"
     first_line, _, _ = str(error).partition("\n")
@@ -64,7 +93,7 @@ def _describe_problem(path: Path, error: Exception) -> str:
 
 def upload(target: Buffer, array: Array, title: str) -> None:
     """Copy an array into a contiguous buffer of the same shape and order. `title` labels the progress."""
-    flat_target, flat_array = _flat(target), array.reshape(-1, order=target._layout.order)
+    flat_target, flat_array = _flat(target), array.reshape(-1, order=region_of(target).layout.order)
     for piece in _pieces(flat_target, title):
         flat_target[piece].write(flat_array[piece])
 
@@ -106,10 +135,13 @@ def _scratch_folder(path: Path) -> tempfile.TemporaryDirectory[str]:
 
 
 def _header(buffer: Buffer) -> bytes:
-    """Return a header of format 2.0. NumPy's own writer cannot take field names beyond Latin-1."""
+    """Return a header of format 2.0. NumPy's own writer cannot take field names beyond Latin-1.
+
+    A narrow float is described as a record with one field, which keeps its name and which any NumPy can read.
+    """
     fields = {
-        "descr": np.lib.format.dtype_to_descr(buffer.dtype),
-        "fortran_order": buffer._layout.order == "F",
+        "descr": np.lib.format.dtype_to_descr(canonical(buffer.dtype)),
+        "fortran_order": region_of(buffer).layout.order == "F",
         "shape": buffer.shape,
     }
     magic, text = np.lib.format.magic(2, 0), ascii(fields).encode()

@@ -18,6 +18,7 @@ import numpy as np
 import rawcuda
 from rawcuda.cli import npy, options
 from rawcuda.cli.values import VALUE_HELP, parse_assignment, parse_dimensions, parse_value
+from rawcuda.core.types.dtypes import canonical
 from rawcuda.errors import ArgumentError
 from rawcuda.nvrtc import image_at
 
@@ -170,7 +171,8 @@ def _find_result(
 
 def _save(result: rawcuda.Buffer | rawcuda.Global | None, file: IO[bytes], path: Path) -> None:
     if isinstance(result, rawcuda.Global):
-        np.save(file, result.read())
+        value = np.asarray(result.read())
+        np.save(file, value.view(canonical(value.dtype)))
     elif type(result) is rawcuda.Buffer:
         npy.download(result, file, path.name)
     else:

@@ -8,8 +8,6 @@ import re
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 import rawcuda
 from rawcuda.cli import npy, options
 from rawcuda.core.types.conversion import array_of
@@ -22,6 +20,7 @@ A VALUE is one of:
   3, 2.5, 0xff           a number, converted to the type that the kernel declares
   float32:2.5            a number of this type, for a cubin or a global whose type is unknown
   FILE.npy               a new buffer with a copy of this array; for --set, the array itself
+  bfloat16:FILE.npy      the same, for a file with the bits of bfloat16 or of an 8-bit float
   value:FILE.npy         this array's bytes, passed by value, for a struct or a vector
   zeros:float32:1024x20  a new buffer of zeros
   keep:NAME              the memory of this kept entry, which the kernel may change
@@ -48,7 +47,7 @@ def parse_value(word: str, ctx: rawcuda.Context, *, on_device: bool) -> Any:
             f"cannot read {word!r} as a number, a .npy file, zeros:DTYPE:SHAPE, keep:NAME or null"
         )
     with error_prefix(repr(word)):
-        return array_of(number, _dtype(prefix))[()] if has_prefix else number
+        return array_of(number, device_dtype(prefix))[()] if has_prefix else number
 
 
 def escape_negative_number(word: str) -> str:
@@ -70,20 +69,11 @@ def parse_assignment(text: str) -> tuple[str, str]:
     return name, value
 
 
-def _dtype(text: str) -> np.dtype[Any]:
-    try:
-        return device_dtype(text)
-    except SyntaxError:  # NumPy reads a part of some names as Python.
-        raise ArgumentError(f"{text!r} is not a dtype; use a NumPy name, such as float32") from None
-
-
 def _zeros(ctx: rawcuda.Context, word: str) -> rawcuda.Buffer:
     dtype, _, shape = word.removeprefix("zeros:").partition(":")
     if not re.fullmatch(r"[0-9]{1,18}([x,][0-9]{1,18})*", shape):
         raise ArgumentError(f"{word!r} needs a dtype and a shape, as in zeros:float32:1024x20")
-    buffer = ctx.alloc([*map(int, re.split("[x,]", shape))], _dtype(dtype))
-    buffer.fill(np.zeros((), buffer.dtype))
-    return buffer
+    return ctx.zeros([*map(int, re.split("[x,]", shape))], device_dtype(dtype))
 
 
 def _upload_in_c_order(ctx: rawcuda.Context, array: Any, order: str, title: str) -> rawcuda.Buffer:

@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from rawcuda.core.types.dtypes import Array, dtype_from_text, dtype_to_text
+from rawcuda.core.types.dtypes import NARROW_FLOATS, Array, dtype_from_text, dtype_to_text, ml_dtype
 from rawcuda.core.types.layout import Layout, Order
 from rawcuda.errors import ArgumentError
 from rawcuda.server.framing import Message
@@ -23,21 +23,24 @@ from rawcuda.text import counted
 def parse_dtype(text: Any) -> np.dtype[Any]:
     """Return the dtype as a device holds it, which is in native byte order."""
     try:
-        return dtype_from_text(text)
+        return ml_dtype(text) if text in NARROW_FLOATS else dtype_from_text(text)
     except Exception as error:  # NumPy and Python's parser raise many kinds of exception for bad text.
         raise ArgumentError(f"{text!r:.60} is no dtype for a device: {error}") from None
 
 
 def parse_data_dtype(text: Any) -> np.dtype[Any]:
     """Return the dtype of bytes that the client sent. It keeps a stated byte order, as in `>f4`."""
-    parse_dtype(text)
+    dtype = parse_dtype(text)
+    if text in NARROW_FLOATS:
+        return dtype
     described: Any = ast.literal_eval(text) if text.startswith("[") else text
     return np.lib.format.descr_to_dtype(described)
 
 
 def dtype_name(dtype: np.dtype[Any]) -> str:
     """Return a name such as `float32` for numbers, and for other dtypes their text in a .npy header."""
-    return dtype.name if dtype.kind in "biufc" else dtype_to_text(dtype)
+    is_number = dtype.kind in "biufc" or dtype.name in NARROW_FLOATS
+    return dtype.name if is_number else dtype_to_text(dtype)
 
 
 def parse_order(text: str) -> Order:

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 import rawcuda
-from rawcuda.core.extension import api_of
+from rawcuda.core.extension import api_of, resource_of
 from rawcuda.core.types.conversion import array_of
 from rawcuda.core.types.dtypes import Array
 from rawcuda.core.types.numbers import error_prefix
@@ -102,9 +102,9 @@ class Session:
 
     @method
     def alloc(self, shape: list[Any], dtype: str, order: str = "C", pitched: bool = False) -> dict[str, Any]:
-        buffer = self.ctx.alloc(shape, parse_dtype(dtype), order=parse_order(order), pitched=pitched)
-        buffer.fill(np.zeros((), buffer.dtype))
-        return self._describe(buffer)
+        return self._describe(
+            self.ctx.zeros(shape, parse_dtype(dtype), order=parse_order(order), pitched=pitched)
+        )
 
     @method
     def upload(
@@ -136,13 +136,13 @@ class Session:
     @method
     def lookup(self, address: int | float) -> dict[str, Any]:
         found = self.ctx.lookup(address)
-        return self._describe(found, self._handles.get(found._resource))
+        return self._describe(found, self._handles.get(resource_of(found)))
 
     @method
     def free(self, handle: int) -> None:
         item = self._object(handle)
         del self._objects[handle]
-        self._handles.pop(item._resource, None)
+        self._handles.pop(resource_of(item), None)
         item.close()
 
     @method
@@ -228,7 +228,7 @@ class Session:
     def _add(self, item: rawcuda.Buffer | rawcuda.Module) -> int:
         handle, self._next_handle = self._next_handle, self._next_handle + 1
         self._objects[handle] = item
-        self._handles[item._resource] = handle
+        self._handles[resource_of(item)] = handle
         return handle
 
     def _object(self, handle: object) -> rawcuda.Buffer | rawcuda.Module:
@@ -246,7 +246,7 @@ class Session:
         return item
 
     def _array_buffer(self, handle: int) -> rawcuda.Buffer:
-        if (buffer := self._find(handle, rawcuda.Buffer))._resource.contents:
+        if resource_of(buffer := self._find(handle, rawcuda.Buffer)).contents:
             raise ArgumentError(f"handle {handle} is a tree, which only kernels and Python can read or write")
         return buffer
 

@@ -20,6 +20,13 @@ def test_a_healthy_machine(cu, command, keeper_path):
     assert not keeper_path.exists()
 
 
+def test_the_launch_path_is_reported(command, monkeypatch):
+    monkeypatch.setenv("RAWCUDA_ACCELERATOR", "0")
+    expected = "Python, because RAWCUDA_ACCELERATOR=0"
+    assert f"launch path  {expected}\n" in command("doctor", "--driver", "cpu")[1]
+    assert json.loads(command("doctor", "--driver", "cpu", "--json")[1])["launch_path"] == expected
+
+
 def test_no_gpu_has_a_remedy():
     done = python("-m", "rawcuda", "doctor", RAWCUDA_DRIVER="", CUDA_VISIBLE_DEVICES="")
     *_, failure, remedy = done.stdout.splitlines()

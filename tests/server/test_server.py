@@ -17,6 +17,7 @@ from rawcuda.server import framing
 from rawcuda.server.process import converse
 from rawcuda.server.session import METHODS, Session
 from tests.support import (
+    HEADER,
     KERNELS,
     ROOT,
     environment,
@@ -99,6 +100,25 @@ def test_a_whole_experiment(ask):
     assert ask("download", buffer=2)["message"] == "handle 2 was freed"
     ask.process.stdin.close()
     assert (ask.process.wait(), ask.process.stderr.read()) == (0, b"")
+
+
+@pytest.mark.parametrize(("name", "bits"), [("bfloat16", b"\xc0\x3f"), ("float8_e5m2", b"\x3e")])
+def test_narrow_floats_are_ordinary_types(ask, name, bits):
+    """The bits are those of 1.5."""
+    buffer = ask("upload", bits * 2, shape=[2], dtype=name)
+    assert buffer["dtype"] == ask("alloc", shape=[1], dtype=name)["dtype"] == name
+    record = f"[('{name}', '{'<u2' if len(bits) == 2 else '|u1'}')]"
+    assert ask("write", bytes(len(bits)) + bits, buffer=buffer["buffer"], shape=[2], dtype=record) is None
+    assert ask("download", buffer=buffer["buffer"]) == {"shape": [2], "dtype": name}
+    assert ask.data == bytes(len(bits)) + bits
+    assert ask("alloc", shape=[1], dtype=record)["dtype"] == record
+    assert ask("write", bytes(4), buffer=buffer["buffer"], shape=[2], dtype="float16")["code"] == -32602
+
+    module = ask("load", f"{HEADER}.visible .global .align 2 .b8 x[{len(bits)}];".encode())["module"]
+    for value in ({"dtype": name, "value": 1.5}, {"dtype": name, "hex": bits.hex()}):
+        ask("set_global", bytes(len(bits)), module=module, name="x")
+        assert ask("set_global", module=module, name="x", value=value) is None
+        assert (ask("get_global", module=module, name="x", dtype=name)["dtype"], ask.data) == (name, bits)
 
 
 def test_a_kernels_printf_goes_to_standard_error(ask):
