@@ -1,20 +1,30 @@
-"""Ragged rows up and down, and what the layout of rows means to a kernel."""
+"""Uploads and downloads of ragged rows, what their layout costs a kernel, and how trees scale."""
 
 from __future__ import annotations
 
 import statistics
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
 import numpy as np
 
 import rawcuda
+from rawcuda.cpu import CpuDriver
 from rawcuda.shipped import ptx_path
+from rawcuda.trees import Pointer, Struct
 from tools.benchmark.measure import Result, Target, interleaved
 
 ROWS, ROUNDS = 100_000, 5
 TREE, FLAT, CUPY = "rawcuda, a tree", "rawcuda, flat form", "CuPy, row by row"
+
+
+class Cell(Struct):
+    """One node of a linked list."""
+
+    value: np.int32
+    next: Pointer[Cell]
 
 
 def ragged_rows() -> list[Any]:
@@ -26,7 +36,7 @@ def run_upload() -> Result:
     with rawcuda.Context(driver="cuda") as ctx:
         import cupy
 
-        rows, made = ragged_rows(), list[object]()  # let go of only once the clock has stopped
+        rows, made = ragged_rows(), list[object]()  # We free the results after the clock has stopped.
 
         def row_by_row() -> None:
             on_device = [cupy.asarray(row) for row in rows]
@@ -91,6 +101,91 @@ def run_pitch() -> Result:
         return Result("A kernel that adds 1 to a float32 matrix", "us", _on_device(ctx, launches), [])
 
 
+def run_growth() -> Result:
+    """Time one operation among ten times as many nodes or trees. This is host work, so it needs no GPU."""
+    cases = {
+        "download one node of 20,000": (_download_one_node, 20_000),
+        "follow one pointer of 20,000": (_follow_one_pointer, 20_000),
+        "each step down a list of 1,000 nodes": (_walk_down_a_list, 1000),
+        "each of 300 pointers to closed buffers": (_find_closed_buffers, 300),
+        "each tree in a chain of 150, made and closed": (_make_and_close_a_chain, 150),
+        "make, read and close one tree among 150": (_use_one_tree_of_many, 150),
+    }
+    figures = {}
+    for name, (prepare, size) in cases.items():
+        with rawcuda.Context(driver=CpuDriver()) as few, rawcuda.Context(driver=CpuDriver()) as many:
+            (usual, usual_count), (larger, larger_count) = prepare(few, size), prepare(many, 10 * size)
+            seconds = interleaved({"usual": usual, "larger": larger}, ROUNDS)
+        figures[name] = (seconds["larger"] / larger_count) / (seconds["usual"] / usual_count)
+    target = Target("the worst growth, where a search of everything would give 10,", max(figures.values()), 2)
+    return Result(
+        "The time of one operation at ten times the size", "times", figures, [target], shows_ratios=False
+    )
+
+
+# Each growth case returns the work to time, and the number of operations in it.
+_Case = tuple[Callable[[], object], int]
+
+
+def _download_one_node(ctx: rawcuda.Context, size: int) -> _Case:
+    node = ctx.upload_tree([Cell(value, None) for value in range(size)])[size // 2]
+    return lambda: [node.download() for _ in range(20)], 20
+
+
+def _follow_one_pointer(ctx: rawcuda.Context, size: int) -> _Case:
+    tree = ctx.upload_tree(list(np.ones((size, 4))))
+    return lambda: [tree[size // 2] for _ in range(100)], 100
+
+
+def _walk_down_a_list(ctx: rawcuda.Context, size: int) -> _Case:
+    head = None
+    for value in range(size):
+        head = Cell(value, head)
+    tree = ctx.upload_tree(head)
+
+    def walk() -> None:
+        node = tree
+        while node:
+            node = node["next"]
+
+    return walk, size
+
+
+def _find_closed_buffers(ctx: rawcuda.Context, size: int) -> _Case:
+    buffers = [ctx.alloc(4, np.int32) for _ in range(size)]
+    tree = ctx.upload_tree(buffers)
+    for buffer in buffers:
+        buffer.close()
+
+    def download() -> None:
+        with suppress(rawcuda.ClosedError):
+            tree.download()
+
+    return download, size
+
+
+def _make_and_close_a_chain(ctx: rawcuda.Context, size: int) -> _Case:
+    def make_and_close() -> None:
+        head = ctx.alloc(4, np.int32)
+        for _ in range(size):
+            head = ctx.upload_tree([head])
+        head.close()
+
+    return make_and_close, size
+
+
+def _use_one_tree_of_many(ctx: rawcuda.Context, size: int) -> _Case:
+    shared = ctx.alloc(4, np.int32)
+    ctx.resident.update({str(number): ctx.upload_tree([shared]) for number in range(size)})
+
+    def use() -> None:
+        for _ in range(20):
+            with ctx.upload_tree([shared]) as tree:
+                tree.download()
+
+    return use, 20
+
+
 def _against_cupy(what: str, seconds: dict[str, float], factor: int) -> Result:
     target = Target(f"{factor} times ours over CuPy's", factor * seconds[TREE] / seconds[CUPY], 1)
     title = f"{what} of {ROWS:,} rows of 1 to 32 int32 values, median of {ROUNDS}"
@@ -98,7 +193,7 @@ def _against_cupy(what: str, seconds: dict[str, float], factor: int) -> Result:
 
 
 def _on_device(ctx: rawcuda.Context, launches: dict[str, Any], batch: int = 100) -> dict[str, float]:
-    """Median microseconds a launch. They queue behind a long fill, so that the host's pace does not count."""
+    """Return the median microseconds of each launch. Launches queue behind a long fill, to hide the host."""
     ballast = ctx.alloc(2**30, np.uint8)
 
     def timed(launch: Callable[[], None]) -> float:
