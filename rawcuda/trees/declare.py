@@ -211,7 +211,7 @@ def _kind(hint: Any, depth: int) -> Kind:
         return Numbers(dtype.name, dtype, (), dtype.itemsize)
     raise ArgumentError(
         f"{getattr(hint, '__name__', hint)} is not a C type; use a NumPy number such as np.int32, "
-        "a vector such as float4, a Struct, Pointer[...] or Array[...]"
+        "ml_dtypes.bfloat16, a vector such as float4, a Struct, Pointer[...] or Array[...]"
     )
 
 

@@ -12,7 +12,7 @@ import numpy as np
 
 from rawcuda.core.buffer import Buffer
 from rawcuda.core.extension import Resource, as_buffer_if_foreign, label_of, region_of, require_as_pointer
-from rawcuda.core.types.conversion import array_of, typed_array
+from rawcuda.core.types.conversion import array_of, refuse_mask, typed_array
 from rawcuda.core.types.dtypes import DType, dtype_name, is_native, is_same_type
 from rawcuda.core.types.location import is_foreign_array, is_host_tensor
 from rawcuda.core.types.numbers import ConversionError
@@ -135,6 +135,7 @@ class TreeScan:
             leaf = typed_array(value) if target is None else _array_for(value, target)
             self._index_bulk()
             return self._node("leaf", _element(leaf.dtype, target), value, leaf)
+        refuse_mask(value)  # PyTorch's masked tensors do not say where they are, so they get this far.
         if isinstance(buffer := as_buffer_if_foreign(self._context, value), Buffer):
             return self._buffer(buffer, target)
         if target is None:

@@ -1,5 +1,7 @@
 """Data keeps its meaning in a tree: byte order, padding, masks, narrow floats and PyTorch's tensors."""
 
+import warnings
+
 import ml_dtypes
 import numpy as np
 import pytest
@@ -134,12 +136,19 @@ def test_host_tensors_are_arrays(ctx):
     assert [row.tolist() for row in ctx.upload_flat(matrix).download()] == matrix.tolist()
     with refused(rawcuda.ArgumentError, "root.data takes float32, got an array of bfloat16"):
         ctx.upload_tree(Span(weights, 2))
+    with (
+        warnings.catch_warnings(action="ignore"),
+        refused(rawcuda.ArgumentError, "root[0] would lose a masked"),
+    ):
+        ctx.upload_tree([torch.masked.masked_tensor(matrix, matrix > 1)])
 
 
 @only_gpu
 def test_device_tensors_are_pointed_to_and_pinned_ones_are_copied(ctx):
     torch = pytest.importorskip("torch")
     weights = torch.tensor([1.5, -2], dtype=torch.bfloat16)
-    on_device = weights.cuda()
-    assert ctx.upload_tree(Layer(1, 1, (0, 0), [0, 0], on_device))["weights"].address == on_device.data_ptr()
-    assert ctx.upload_tree([weights.pin_memory()]).download()[0].tobytes() == VALUES.tobytes()
+    with ctx.activate():  # PyTorch would otherwise leave the context current.
+        on_device, pinned = weights.cuda(), weights.pin_memory()
+        tree = ctx.upload_tree([Layer(1, 1, (0, 0), [0, 0], on_device), pinned])
+        assert tree[0]["weights"].address == on_device.data_ptr()
+        assert tree[1].download().tobytes() == VALUES.tobytes()
