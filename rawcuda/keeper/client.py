@@ -13,9 +13,11 @@ from rawcuda.core.buffer import Buffer
 from rawcuda.core.context import BaseContext
 from rawcuda.core.extension import (
     Allocation,
+    acquire_lease,
     collect,
     out_of_memory_error,
     raise_callback_error,
+    resource_of,
     retry_after_oom,
     virtual,
     wait_for_our_work,
@@ -47,7 +49,7 @@ class Keeper:
     def __init__(self, ctx: BaseContext, *, path: str | os.PathLike[str] | None = None) -> None:
         if not isinstance(ctx, BaseContext):
             raise ArgumentError(f"Keeper takes a Context, got {describe(ctx)}")
-        self._ctx, self._context = ctx, ctx._resource
+        self._ctx, self._context = ctx, resource_of(ctx)
         with self._context.activated():
             self._connection = connect(path)
 
@@ -111,7 +113,7 @@ class Keeper:
         with descriptors() as to_send:
             buffer, hold = self._reserve(name, layout, tree_layout, replace, to_send)
             with buffer:
-                lease = buffer._acquire_lease()  # This keeps the memory even if the block closes its buffer.
+                lease = acquire_lease(buffer)  # This keeps the memory even if the block closes its buffer.
                 try:
                     yield buffer
                     if tree_layout:
@@ -175,8 +177,8 @@ class Keeper:
                     order=root.order,
                 )
                 entry = cast(Entry, reply)
-                origin = Attachment(connection, hold, entry, state, create_memory, read_only=False)
-            return Buffer(Allocation(self._context, entry["address"], layout, origin)), hold
+                source = Attachment(connection, hold, entry, state, create_memory, read_only=False)
+            return Buffer(Allocation(self._context, entry["address"], layout, source)), hold
 
     def _unnamed_file(self, data: bytes) -> int:
         """Write a tree's layout to a temporary file and return its descriptor.
@@ -196,7 +198,7 @@ def attach(
 
     If `generation` is given, raise SymbolError when the name now belongs to another generation.
     """
-    context = ctx._resource
+    context = resource_of(ctx)
     state = context.state
     with context.activated(), descriptors() as received:
         collect(state)
@@ -215,8 +217,8 @@ def attach(
             tree_layout = serialization.load(_read_whole_file(received[1])) if entry["is_tree"] else None
             layout = Layout.packed(tree_layout.nbytes, "uint8") if tree_layout else layout_of(entry)
             import_memory = partial(virtual.from_descriptor, state.device, received[0])
-            origin = Attachment(connection, hold, entry, state, import_memory, read_only)
-        memory = Allocation(context, entry["address"], layout, origin, read_only=read_only)
+            source = Attachment(connection, hold, entry, state, import_memory, read_only)
+        memory = Allocation(context, entry["address"], layout, source, read_only=read_only)
         return attach_tree(memory, tree_layout, []) if tree_layout else Buffer(memory)
 
 

@@ -12,8 +12,16 @@ from typing import NamedTuple
 import numpy as np
 
 from rawcuda.core.buffer import Buffer
-from rawcuda.core.extension import Resource, as_buffer_if_foreign, read_region
-from rawcuda.core.types.conversion import typed_array
+from rawcuda.core.extension import (
+    Resource,
+    as_buffer_if_foreign,
+    buffer_over,
+    read_region,
+    region_of,
+    require_in_context,
+    resource_of,
+)
+from rawcuda.core.types.conversion import refuse_mask, typed_array
 from rawcuda.core.types.layout import Layout, Order
 from rawcuda.core.types.numbers import error_prefix
 from rawcuda.errors import ArgumentError
@@ -21,7 +29,7 @@ from rawcuda.trees import paths
 from rawcuda.trees.declare import Struct
 from rawcuda.trees.encode import Encoding
 from rawcuda.trees.scan import TreeScan
-from rawcuda.trees.tree import Tree
+from rawcuda.trees.tree import Tree, node_of, tree_layout_of
 from rawcuda.trees.tree_layout import TreeLayout
 
 
@@ -36,13 +44,14 @@ class Payload(NamedTuple):
 def prepare(value: object, context: Resource, order: Order | None) -> Payload:
     """Check and measure an array, a buffer, a tree or a host structure. Raise ArgumentError for the rest."""
     with error_prefix("put"):
+        refuse_mask(value)
         value = as_buffer_if_foreign(context, value)
     if isinstance(value, Buffer):
         with error_prefix("put"):
-            value._check_context(context.state)
+            require_in_context(value, context.state)
         if isinstance(value, Tree):
             return _from_device_tree(value)
-        layout = Layout.packed(value.shape, value.dtype, order or value._layout.order)
+        layout = Layout.packed(value.shape, value.dtype, order or region_of(value).layout.order)
         return Payload(layout, None, lambda target: target.copy_from(value))
     if isinstance(value, list | tuple | Struct):
         return _from_host_structure(value, context)
@@ -65,20 +74,22 @@ def _from_host_structure(root: object, context: Resource) -> Payload:
 
 def _from_device_tree(tree: Tree) -> Payload:
     """Copy the tree's bytes and relocate its pointers, so that what kernels did to them is kept exactly."""
-    memory, tree_layout = tree._resource, tree._contents.tree_layout
+    memory, tree_layout = resource_of(tree), tree_layout_of(tree)
     block = read_region(memory, memory.region)
     words, slots = block[: len(block) // 8 * 8].view(np.uint64), tree_layout.pointer_slots() // 8
     slots = slots[words[slots] != 0]
     # The subtraction is unsigned, so a pointer below the block also gives an offset that is too large.
     offsets = words[slots] - np.uint64(memory.address)
     if (offsets > len(block)).any():
-        raise _outside_pointer_error(tree._contents.whole(memory).download())
+        raise _outside_pointer_error(buffer_over(memory).download())
 
     def write(target: Buffer) -> None:
         words[slots] = offsets + np.uint64(target.address)
         target.write(block)
 
-    return Payload(memory.layout, tree_layout._replace(root=tree._node, leads_to=tree._leads_to()), write)
+    if (root := node_of(tree)) != tree_layout.root:
+        tree_layout = tree_layout._replace(root=root, leads_to=None)
+    return Payload(memory.layout, tree_layout, write)
 
 
 def _outside_pointer_error(root: object) -> ArgumentError:

@@ -10,6 +10,7 @@ from typing import Any
 
 from rawcuda.context import shared_context
 from rawcuda.core.buffer import Buffer
+from rawcuda.core.extension import is_view, region_of, resource_of
 from rawcuda.core.types.layout import Layout, Region
 from rawcuda.errors import ArgumentError
 from rawcuda.keeper.attachment import Attachment
@@ -17,7 +18,7 @@ from rawcuda.keeper.client import attach
 from rawcuda.keeper.connection import connect
 from rawcuda.keeper.entry import find_device
 from rawcuda.raw.loader import name_of
-from rawcuda.trees.tree import Tree
+from rawcuda.trees.tree import Tree, node_of, path_of, tree_layout_of
 from rawcuda.trees.tree_layout import Node
 
 FORMAT = 1
@@ -30,13 +31,14 @@ def reduce(attachment: Attachment, buffer: Buffer) -> tuple[Any, ...]:
         "generation": attachment.entry["generation"],
         "device": attachment.entry["device"],
         "socket": os.fspath(attachment.connection.path),
-        "driver": name_of(buffer._resource.state.cu),
+        "driver": name_of(resource_of(buffer).state.cu),
         "read_only": buffer.read_only,
     }
-    if isinstance(buffer, Tree) and buffer._is_view:
-        reference["node"] = buffer._tree_layout.place_of(buffer._node), buffer._path
-    elif buffer._is_view:
-        reference["view"] = buffer._address, *buffer._layout.to_json()[:4]  # Format 1 has no pitched rows.
+    if isinstance(buffer, Tree) and is_view(buffer):
+        reference["node"] = tree_layout_of(buffer).place_of(node_of(buffer)), path_of(buffer)
+    elif is_view(buffer):
+        address, layout = region_of(buffer)
+        reference["view"] = address, *layout.to_json()[:4]  # Format 1 has no pitched rows.
     return restore, (FORMAT, reference)
 
 
@@ -51,8 +53,9 @@ def restore(version: int, reference: dict[str, Any]) -> Buffer:
     whole = attach(ctx, connect(reference["socket"]), name, generation=generation, read_only=read_only)
     if "node" in reference and isinstance(whole, Tree):
         (group, *place), path = reference["node"]
-        return Tree(whole._resource, whole._tree_layout, Node(whole._tree_layout.groups[group], *place), path)
+        tree_layout = tree_layout_of(whole)
+        return Tree(resource_of(whole), tree_layout, Node(tree_layout.groups[group], *place), path)
     if "view" in reference:
         address, *layout = reference["view"]
-        return whole._view(Region(address, Layout.from_json(layout)))
+        return Buffer(resource_of(whole), Region(address, Layout.from_json(layout)))
     return whole

@@ -5,6 +5,7 @@ import signal
 import sys
 from functools import partial
 
+import ml_dtypes
 import numpy as np
 import pytest
 
@@ -175,3 +176,14 @@ def test_a_long_transfer_shows_progress_on_a_terminal(cu, keep, monkeypatch):
     assert keep("put", "x", "x.npy")[2] == ""
     monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
     assert keep("get", "x", "x.npy")[2] == "\rx: 0% of 96 B\rx: 50% of 96 B\r\x1b[K"
+
+
+@only_cpu
+@pytest.mark.parametrize("name", ["bfloat16", "float8_e4m3fn"])
+def test_a_narrow_float_keeps_its_type_in_files(keeper, keep, name):
+    array = GRID.astype(getattr(ml_dtypes, name))
+    np.save("x.npy", array.view([(name, f"u{array.itemsize}")]))
+    assert keep("put", "x", "x.npy") == keep("get", "x", "record.npy") == (0, "", "")
+    assert keep("put", "y", "record.npy") == (0, "", "")
+    assert keep("ls")[1].count(f" {name}[4, 6] ") == 2
+    np.testing.assert_array_equal(keeper.get("y").download(np.empty_like(array)), array)

@@ -103,7 +103,7 @@ def test_a_wild_pointer_is_not_kept(ctx, keeper):
         keeper.put("x", tree)
 
 
-def test_a_large_atlas_and_views_of_a_tree_pickle(keeper):
+def test_a_large_layout_and_views_of_a_tree_pickle(keeper):
     rows = [np.arange(length % 7, dtype=np.int32) for length in range(20_000)]
     keeper.put("x", [rows, chain(3)])
     kept = keeper.get("x")
