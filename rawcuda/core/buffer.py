@@ -173,6 +173,7 @@ class Buffer(Closeable[Allocation], KernelArgument, OwnArray):
     def copy(self, *, stream: StreamLike = None) -> Buffer:
         """Return a new buffer without gaps that gets a copy of this one, asynchronously."""
         self._acquire_lease()
+        resolve_stream(self._resource, stream)  # A bad stream is refused before anything is allocated.
         layout = Layout.packed(self.shape, self.dtype, self._layout.order)
         duplicate = Buffer(allocate(self._resource.context, layout))
         with closed_on_error(duplicate):

@@ -19,16 +19,18 @@ class Device:
     def __init__(self, ordinal: int = 0, *, driver: str | raw.Driver | None = None) -> None:
         self._cu = raw.load(driver)
         count = _device_count(self._cu)
-        if not hasattr(ordinal, "__index__") or ordinal not in range(count):
+        try:
+            self.ordinal = range(count).index(operator.index(ordinal))
+        except (TypeError, ValueError):
             raise ArgumentError(
                 f"there is no device {ordinal!r}: the driver has {counted(count, 'device')}, from 0"
-            )
-        self.ordinal = operator.index(ordinal)
+            ) from None
         self._cu.cuDeviceGet(handle := raw.CUdevice(), self.ordinal)
         self.handle = handle.value
 
     @cached_property
     def name(self) -> str:
+        """The product's name, such as "NVIDIA H100 80GB HBM3"."""
         name = ctypes.create_string_buffer(256)
         self._cu.cuDeviceGetName(name, len(name), self.handle)
         return name.value.decode()

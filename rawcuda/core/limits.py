@@ -5,10 +5,13 @@ from __future__ import annotations
 from ctypes import c_size_t
 from functools import partial
 
+import numpy as np
+
 from rawcuda import raw
 from rawcuda.core.attributes import Attributes
 from rawcuda.core.lifetime.resource import Resource
-from rawcuda.errors import CudaError, reworded
+from rawcuda.errors import ArgumentError, CudaError, reworded
+from rawcuda.text import describe
 
 # The driver fixes each of these limits when a kernel first calls that function.
 _FIXED_BY = {"malloc_heap_size": "malloc", "printf_fifo_size": "printf"}
@@ -23,6 +26,8 @@ class Limits(Attributes):
 
     def __setitem__(self, name: str, value: int) -> None:
         code = self._codes[name]
+        if not isinstance(value, int | np.integer):
+            raise ArgumentError(f"the limit {name} is an integer, got {describe(value)}")
         self._context.state.refuse_in_capture("change a limit")
         with self._context.activated() as cu:
             try:

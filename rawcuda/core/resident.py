@@ -25,7 +25,7 @@ class Resident(MutableMapping[str, Any]):
             return self._context.state.resident
 
     def __getitem__(self, name: str) -> Any:
-        entry = self._entries.get(name)
+        entry = self._entries.get(name) if isinstance(name, str) else None
         if entry is None:
             # `in` and `get` come here too, so the message must not cost time for every name.
             first = list(islice(self._entries.items(), _MAX_LISTED_NAMES))

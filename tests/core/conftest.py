@@ -16,5 +16,6 @@ def their_stream(cu, ctx):
 
 
 @pytest.fixture
-def torch():
-    return pytest.importorskip("torch")
+def torch(cu, ctx):
+    yield pytest.importorskip("torch")
+    cu.cuCtxSetCurrent(None)  # PyTorch leaves its context current, for which `ctx` would blame rawcuda.

@@ -304,9 +304,8 @@ def test_a_capsule_keeps_the_memory_and_its_context(spy, how):
             [capsules.pop(), 1 / 0]
     gc.collect()
     rawcuda.shared_context().synchronize()
-    assert [call for call in spy.calls if call in ("cuMemFree", "cuCtxDestroy")] == ["cuMemFree"] * 2 + [
-        "cuCtxDestroy"
-    ]
+    before_the_end = spy.calls[: spy.calls.index("cuCtxDestroy")]
+    assert before_the_end.count("cuMemFree") == spy.calls.count("cuMemAlloc") >= 2
 
 
 def test_capsules_that_live_until_exit_are_silent(cu):

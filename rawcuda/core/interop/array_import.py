@@ -23,7 +23,14 @@ from rawcuda.core.ordering.submission import Submission
 from rawcuda.core.types.conversion import refuse_mask, view_on_host
 from rawcuda.core.types.dtypes import canonical, dtype_named, is_native
 from rawcuda.core.types.layout import Layout, Region
-from rawcuda.core.types.location import DL_CUDA, DL_MANAGED, DL_PINNED, dlpack_device_type, is_host_tensor
+from rawcuda.core.types.location import (
+    DL_CUDA,
+    DL_MANAGED,
+    DL_PINNED,
+    dlpack_device_type,
+    exact_address,
+    is_host_tensor,
+)
 from rawcuda.core.types.numbers import ConversionError
 from rawcuda.errors import ArgumentError
 from rawcuda.raw.calls import explain_address
@@ -191,6 +198,7 @@ def _read_interface(state: ContextState, array: object, stream: int) -> ForeignA
         )
     try:
         (address, is_read_only), dtype = interface["data"], np.dtype(interface["typestr"])
+        address = exact_address(address or 0)
         if dtype.kind == "V" and "descr" in interface and interface["descr"] != dtype.descr:
             dtype = np.lib.format.descr_to_dtype(interface["descr"])
         layout = Layout.strided(interface["shape"], interface.get("strides"), dtype)
@@ -210,7 +218,7 @@ def _read_interface(state: ContextState, array: object, stream: int) -> ForeignA
     theirs = interface.get("stream")
     if theirs and stream not in (theirs, dlpack.UNORDERED) and not state.calls.is_capturing(theirs):
         order_after(state.cu, stream, [theirs])
-    return ForeignArray(Region(address or 0, layout), bool(is_read_only), array)
+    return ForeignArray(Region(address, layout), bool(is_read_only), array)
 
 
 def _read_pinned(state: ContextState, original: object) -> ForeignArray:

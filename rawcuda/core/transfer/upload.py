@@ -29,6 +29,7 @@ def upload(
     if (
         type(array) is np.ndarray
         and dtype is None
+        and type(order) is str
         and order == "C"
         and not pitched
         and small_copy.is_small_and_plain(array)

@@ -171,7 +171,7 @@ def _converted(value: Any, dtype: DType, either_sign: bool) -> Array:
     _refuse_nested_masks(value)
     try:
         items = np.array(value, object)
-    except (RuntimeError, TypeError) as error:  # An array in the list would not be read.
+    except (RuntimeError, TypeError) as error:  # NumPy reads fewer tensors than `view_on_host` does.
         raise ConversionError(f"cannot read {describe(value)}: {error}") from None
     except ValueError:
         raise ConversionError(_RAGGED) from None
@@ -192,6 +192,8 @@ def _refuse_nested_masks(value: object) -> None:
         if isinstance(item, list | tuple) and id(item) not in seen:
             seen.add(id(item))
             unvisited += (part for part in item if not isinstance(part, int | float))
+        elif hasattr(item, "__array__") and not isinstance(item, np.ndarray | np.generic):
+            view_on_host(item)  # This refuses a mask, and whatever else NumPy could not read.
 
 
 def _holds_bit_records(value: Any) -> bool:

@@ -42,7 +42,7 @@ class Layout(NamedTuple):
     @classmethod
     def packed(cls, shape: ShapeLike, dtype: DTypeLike, order: Order = "C") -> Layout:
         """Return a layout without gaps. Raises ArgumentError for a bad shape, dtype or order."""
-        if order not in ("C", "F"):
+        if not isinstance(order, str) or order not in ("C", "F"):
             raise ArgumentError(f"order is 'C' or 'F', got {order!r}")
         element = device_dtype(dtype)
         lengths = _lengths(shape) + element.shape
@@ -53,8 +53,10 @@ class Layout(NamedTuple):
         """Return the layout of another library's array. If `strides` is None, the array is in C order."""
         if strides is None:
             return cls.packed(shape, dtype)
+        if len(strides) != len(shape):
+            raise ArgumentError(f"{counted(len(strides), 'stride')} do not fit the shape {shape}")
         packed = (cls.packed(shape, dtype, order) for order in ("C", "F"))
-        given = cls(tuple(shape), tuple(strides), dtype, "C")
+        given = cls(tuple(shape), tuple(map(operator.index, strides)), dtype, "C")
         return next((layout for layout in packed if given._has_strides(layout.strides)), given)
 
     @classmethod

@@ -1,0 +1,145 @@
+"""No operation on one item costs work in proportion to all items.
+
+Work is counted in function calls, which do not depend on the machine. The growth benchmark measures time.
+"""
+
+import itertools
+import sys
+
+import numpy as np
+import pytest
+
+import rawcuda
+from rawcuda.cpu import CpuDriver
+from tests.core.stand_ins import ByInterface
+from tests.support import HEADER, ROOT, once
+
+CASES = {}
+
+
+def case(prepare):
+    """Register a function that takes a context and a count, and returns work on that many items."""
+    CASES[prepare.__name__] = prepare
+    return prepare
+
+
+def calls_outside_the_driver(work):
+    calls = itertools.count()
+
+    def count(frame, event, _argument):
+        if event in ("call", "c_call") and not frame.f_globals["__name__"].startswith("rawcuda.cpu"):
+            next(calls)
+
+    sys.setprofile(count)
+    try:
+        work()
+    finally:
+        sys.setprofile(None)
+    return next(calls)
+
+
+@case
+def repointing_globals(ctx, count):
+    text = HEADER + "".join(f".visible .global .align 8 .u64 g{i};\n" for i in range(count))
+    pointers = list(ctx.load(text.encode()).globals.values())
+
+    def work():
+        for pointer in pointers:
+            pointer.point_to(ctx.alloc(4, np.float32))
+
+    work()
+    return work
+
+
+@case
+def allocating_from_a_pool_that_keeps_nothing(ctx, count):
+    pool = ctx.create_pool(keep_bytes=0)
+    return lambda: [pool.alloc(i + 1, np.uint8) for i in range(count)]
+
+
+@case
+def freeing_to_a_pool_that_keeps_nothing(ctx, count):
+    pool = ctx.create_pool(keep_bytes=0)
+    buffers = [pool.alloc(512 * i + 1, np.uint8) for i in range(count)]
+    return lambda: [buffer.close() for buffer in buffers]
+
+
+@case
+def making_using_and_closing_streams(ctx, count):
+    x = ctx.alloc(1, np.int32)
+
+    def work():
+        streams = [ctx.create_stream() for _ in range(count)]
+        for stream in streams:
+            x.fill(1, stream=stream)
+        for stream in streams:
+            x.download()
+            stream.close()
+
+    return work
+
+
+@case
+def updating_the_launches_of_a_graph(ctx, count):
+    scale, x = ctx.load(ROOT / "ptx/vector.ptx").kernels["scale"], ctx.alloc(1, np.float32)
+    with ctx.capture() as graph:
+        for _ in range(count):
+            once(scale, x, 1, 1)
+    return lambda: [graph.launches[i].update(x, 2, 1) for i in range(count)]
+
+
+@case
+def importing_finding_and_closing_arrays(ctx, count):
+    memory = ctx.alloc(count, np.int32)
+
+    def work():
+        buffers = [ctx.as_buffer(ByInterface(memory[i:][:1])) for i in range(count)]
+        for buffer in buffers:
+            ctx.lookup(buffer.address)
+            buffer.close()
+
+    return work
+
+
+@case
+def waiting_for_a_stream_while_frees_are_queued(ctx, count):
+    [ctx.alloc(1, np.int8) for _ in range(count)]
+    return lambda: [ctx.stream.synchronize() for _ in range(count)]
+
+
+@case
+def asking_for_resident_names(ctx, count):
+    ctx.resident.update(dict.fromkeys(map(str, range(count)), ctx.alloc(1, np.int8)))
+    return lambda: [(f"absent {i}" in ctx.resident, ctx.resident[str(i)]) for i in range(count)]
+
+
+@pytest.mark.parametrize("prepare", CASES.values(), ids=CASES)
+def test_ten_times_the_items_take_about_ten_times_the_calls(prepare):
+    def calls(count):
+        with rawcuda.Context(driver=CpuDriver()) as ctx:
+            return calls_outside_the_driver(prepare(ctx, count))
+
+    assert calls(300) < 15 * calls(30)
+
+
+def test_repointing_a_table_of_pointers_does_not_read_it_each_time(spy):
+    count = 2048
+    with rawcuda.Context(driver=spy) as ctx:
+        table = ctx.load(f"{HEADER}.visible .global .align 8 .u64 table[{count}];".encode()).globals["table"]
+        shared = ctx.alloc(1, np.int8)
+        for index in range(count):
+            table.point_to(shared, offset=8 * index)
+        spy.calls.clear()
+        for _ in range(40):
+            table.point_to(ctx.alloc(1, np.int8), offset=0)
+        assert 0 < sum(call.startswith("cuMemcpyDtoH") for call in spy.calls) <= 10
+
+
+def test_a_long_chain_of_borrowed_buffers_is_closed_without_recursion():
+    with rawcuda.Context(driver=CpuDriver()) as ctx:
+        first = last = ctx.alloc(1, np.int8)
+        for _ in range(sys.getrecursionlimit() + 200):
+            last = ctx.admit(last)
+        first.close()
+        with pytest.raises(rawcuda.ClosedError):
+            last.download()
