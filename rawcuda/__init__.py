@@ -13,8 +13,13 @@ from rawcuda.core.device import Device, devices
 from rawcuda.core.event import Event
 from rawcuda.core.global_variable import Global
 from rawcuda.core.kernel import Kernel
+from rawcuda.core.launch.config import Dimensions
+from rawcuda.core.limits import Limits
 from rawcuda.core.module import Module
+from rawcuda.core.ordering.streams import StreamLike
+from rawcuda.core.resident import Resident
 from rawcuda.core.stream import Stream
+from rawcuda.core.types.layout import Order, ShapeLike
 from rawcuda.errors import (
     AddressError,
     ArgumentError,
@@ -81,6 +86,7 @@ __all__ = [
     "Context",
     "CudaError",
     "Device",
+    "Dimensions",
     "DriverError",
     "Error",
     "Event",
@@ -92,11 +98,16 @@ __all__ = [
     "Kernel",
     "KernelError",
     "LayoutWarning",
+    "Limits",
     "Module",
     "NameTakenError",
+    "Order",
     "OutOfMemoryError",
     "Pool",
+    "Resident",
+    "ShapeLike",
     "Stream",
+    "StreamLike",
     "SymbolError",
     "WaitTimeoutError",
     "compile_ptx",

@@ -120,7 +120,8 @@ def test_the_walk_misses_nothing_that_a_class_has(module):
     """It reads the source, so it cannot see a member that is added at run time."""
     home = importlib.import_module(module)
     for entry in dict(surface.walk())[home]:
-        found = {name for name in vars(getattr(home, entry.name)) if not name.startswith("_")}
+        members = vars(value) if inspect.isclass(value := getattr(home, entry.name)) else ()
+        found = {name for name in members if not name.startswith("_")}
         assert found <= {member.name for member in entry.members}, entry.name
 
 

@@ -70,7 +70,8 @@ def walk() -> Iterator[tuple[ModuleType, list[Entry]]]:
     """Yield each public module with its entries."""
     for name in MODULES:
         module = importlib.import_module(name)
-        yield module, [_entry(name, value) for name, value in _exports(module).items()]
+        exports = _exports(module).items()
+        yield module, [_alias(module, name) or _entry(name, value) for name, value in exports]
 
 
 def docstring(module: ModuleType) -> str:
@@ -106,6 +107,16 @@ def _tree(module: str) -> ast.Module:
 def _definition(value: Any) -> ast.ClassDef | ast.FunctionDef:
     nodes = (n for n in ast.walk(_tree(value.__module__)) if isinstance(n, ast.ClassDef | ast.FunctionDef))
     return next(node for node in nodes if node.name == value.__name__)
+
+
+def _alias(module: ModuleType, name: str) -> Entry | None:
+    """Return the entry of a type alias that a module imports, or None if the name is something else."""
+    for node in _tree(module.__name__).body:
+        if isinstance(node, ast.ImportFrom) and node.module and any(n.name == name for n in node.names):
+            for line in _tree(node.module).body:
+                if isinstance(line, ast.AnnAssign) and line.value and ast.unparse(line.target) == name:
+                    return Entry(name, f"This is the type alias `{ast.unparse(line.value)}`.")
+    return None
 
 
 def _entry(name: str, value: Any) -> Entry:

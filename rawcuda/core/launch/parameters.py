@@ -250,7 +250,7 @@ def _is_element_of(dtype: DType, cxx: CxxType) -> bool:
     if is_whole and (cxx.lanes or cxx.is_wrapper) and _is_made_of(dtype, scalar):
         return True
     # For a class around a number, integers of its size or plain bytes mean its bits.
-    is_bits = dtype.kind in "iuV" and not _holds_floats(dtype)
+    is_bits = (dtype.kind in "iu" or issubclass(dtype.type, np.void)) and not _holds_floats(dtype)
     return cxx.is_wrapper and is_bits and dtype.itemsize in (1, scalar.itemsize, cxx.base_bytes)
 
 
