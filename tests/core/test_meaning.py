@@ -89,6 +89,13 @@ def test_a_big_endian_ctypes_array_is_swapped(ctx):
     assert ctx.upload((ctypes.c_int32.__ctype_be__ * 2)(1, 2)).download().tolist() == [1, 2]
 
 
+def test_a_global_takes_the_bytes_of_ctypes_arrays_that_numpy_cannot_read(ctx):
+    variable = ctx.load(f"{HEADER}.visible .global .align 8 .b8 g[16];".encode()).globals["g"]
+    for first, wrap in enumerate((lambda array: array, memoryview)):
+        variable.write(wrap((ctypes.c_void_p * 2)(first, 7)))
+        assert variable.read(np.uint64).tolist() == [first, 7]
+
+
 def test_reading_device_bytes_in_the_other_order_gives_a_warning(ctx):
     swapped = np.array([1], ">u4")
     in_global = ctx.load(f"{HEADER}.visible .global .align 4 .b8 g[4];".encode()).globals["g"]

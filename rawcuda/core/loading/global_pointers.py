@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import threading
-from collections import Counter
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
@@ -45,7 +44,7 @@ class GlobalSymbol(NamedTuple):
 
     @property
     def may_be_struct(self) -> bool:
-        """Whether it is an array of addresses in PTX, as a struct that is initialised with some is too."""
+        """Whether it is declared as an array of addresses, as nvcc does for a struct that holds some."""
         return bool(
             self.declaration and self.declaration.shape and variables.holds_addresses(self.declaration)
         )
@@ -144,8 +143,10 @@ class ModuleWithPointers(Resource):
                 if buffer._resource.closed_reason:
                     raise self.dangling_error(slot, buffer)
             # After Ctrl-C, a target can still be counted although no slot points to it.
-            counted = Counter({target: n for target, n in self.targets.items() if target.closed_reason})
-            self.remove_targets(counted.elements())
+            stored = {buffer._resource for buffer in self._slots.values()}
+            for target, count in list(self.targets.items()):
+                if target.closed_reason and target not in stored:
+                    self.remove_targets([target] * count)
 
     def release_excess(self) -> None:
         """Search the globals for the displaced targets, and drop those that nothing points to any more."""

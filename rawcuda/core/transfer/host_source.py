@@ -56,7 +56,9 @@ def queue_write(job: Submission, target: Region, value: object, convert: Callabl
 
 def _memory_of(value: object) -> Array | None:
     """Return a view of the memory that holds a value, or None if it is a number, a list or the like."""
-    has_memory = isinstance(value, np.ndarray | memoryview | ctypes.Array) or is_host_tensor(value)
+    if isinstance(value, ctypes.Array) or (isinstance(value, memoryview) and value.c_contiguous):
+        return np.frombuffer(value, np.uint8)  # NumPy cannot read every format that these can have.
+    has_memory = isinstance(value, np.ndarray | memoryview) or is_host_tensor(value)
     return view_on_host(value) if has_memory else None
 
 

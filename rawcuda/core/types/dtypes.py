@@ -81,10 +81,10 @@ def warn_if_byte_order_is_lost(asked: DTypeLike, stored: DType) -> None:
 
     `stored` is their present dtype. If that is the native form of `asked`, they were swapped on their way in.
     """
-    is_numpys = isinstance(asked, np.dtype | list | tuple | dict) or (
-        isinstance(asked, str) and asked not in NARROW_FLOATS
-    )
-    if is_numpys and not is_native(np.dtype(asked)) and (native := device_dtype(asked)) != stored:
+    # Types, PyTorch's dtypes and the names of narrow floats cannot state a byte order.
+    is_narrow = isinstance(asked, str) and asked in NARROW_FLOATS
+    has_order = isinstance(asked, np.dtype | str | list | tuple | dict) and not is_narrow
+    if has_order and not is_native(np.dtype(asked)) and (native := device_dtype(asked)) != stored:
         warnings.warn(
             f"a device has only the native byte order, so these bytes are read as {native}, not as "
             f"{np.dtype(asked)}. View the data as that dtype on the host, and upload the result",
