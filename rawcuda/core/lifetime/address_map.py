@@ -64,6 +64,12 @@ class AddressMap(Generic[_Allocation]):
             elif self._listener and not entry.is_owned:
                 self._listener(entry, False)
 
+    def replace(self, old: AddressRange[_Allocation], new: AddressRange[_Allocation]) -> None:
+        """Put one range in the place of another, so that no other thread finds a gap in between."""
+        with self._lock:
+            self.discard(old)
+            self.add(new)
+
     def owns(self, address: int) -> bool:
         """Return whether an owned range starts at an address, even if it is closed and waits to be freed."""
         return address in self._owned
