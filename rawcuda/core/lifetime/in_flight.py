@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import threading
-from collections import deque
+from collections import OrderedDict, deque
+from itertools import islice
 
 from rawcuda import raw
 from rawcuda.core.lifetime.fast_calls import FastCalls, as_param
@@ -23,7 +24,7 @@ class InFlight:
 
     def __init__(self, cu: raw.Api, calls: FastCalls) -> None:
         # A queue is removed when it runs empty. Only Ctrl-C can leave an empty one here, until the next reap.
-        self.pending: dict[int, deque[tuple[int, list[object]]]] = {}
+        self.pending = OrderedDict[int, deque[tuple[int, list[object]]]]()
         self._cu, self._calls = cu, calls
         self._lock = threading.RLock()
         self._spare_events: list[int] = []
@@ -50,15 +51,20 @@ class InFlight:
         with self._lock:
             return [queue[-1][0] for queue in self.pending.values() if queue]
 
-    def reap(self) -> None:
-        """Drop the objects whose work is done. After a kernel fault, that is all of them."""
+    def reap(self, max_streams: int | None = None) -> None:
+        """Drop the objects whose work is done. After a kernel fault, that is all of them.
+
+        With `max_streams`, this looks only at the streams that have gone longest without a look.
+        """
         finished = []  # These are dropped outside the lock, because that may run other libraries' code.
         with self._lock:
-            for stream, queue in list(self.pending.items()):
+            for stream, queue in list(islice(self.pending.items(), max_streams)):
                 while queue and self._calls.query_event(as_param(queue[0][0])) in _FINISHED:
                     finished.append(queue.popleft())
                     self._spare_events.append(finished[-1][0])
-                if not queue:
+                if queue:
+                    self.pending.move_to_end(stream)
+                else:
                     del self.pending[stream]
 
     def close(self) -> None:
