@@ -5,11 +5,13 @@ Work is counted in function calls, which do not depend on the machine. The growt
 
 import itertools
 import sys
+import weakref
 
 import numpy as np
 import pytest
 
 import rawcuda
+from rawcuda import raw
 from rawcuda.cpu import CpuDriver
 from tests.core.stand_ins import ByInterface
 from tests.support import HEADER, ROOT, once
@@ -133,6 +135,23 @@ def test_repointing_a_table_of_pointers_does_not_read_it_each_time(spy):
         for _ in range(40):
             table.point_to(ctx.alloc(1, np.int8), offset=0)
         assert 0 < sum(call.startswith("cuMemcpyDtoH") for call in spy.calls) <= 10
+
+
+def test_queuing_a_copy_does_not_ask_about_every_busy_stream(spy):
+    with rawcuda.Context(driver=spy) as ctx:
+        x, streams = ctx.alloc(1, np.int32), [ctx.create_stream() for _ in range(100)]
+        arrays = [np.zeros(1, np.int32) for _ in streams]
+        watched = [weakref.ref(array) for array in arrays]
+        spy.hooks["cuEventQuery"] = lambda: raw.CUDA_ERROR_NOT_READY
+        for stream in streams:
+            x.write_async(arrays.pop(), stream=stream)
+        del spy.hooks["cuEventQuery"]
+        assert spy.calls.count("cuEventQuery") < 10 * len(streams)
+        with ctx.activate():
+            raw.load(spy).cuCtxSynchronize()
+        for _ in range(20):
+            x.fill(0)
+        assert [reference for reference in watched if reference() is not None] == []
 
 
 def test_a_long_chain_of_borrowed_buffers_is_closed_without_recursion():

@@ -7,6 +7,9 @@ from rawcuda.core.ordering.capture import Capture, capture_of_this_thread
 from rawcuda.core.ordering.streams import OwnStream, StreamTarget, TrackedStream
 from rawcuda.errors import ArgumentError, CudaError
 
+# Queuing work lets go of what is done on this many streams, so its cost does not grow with their number.
+_MAX_REAPED_STREAMS = 8
+
 
 class Submission:
     """A scope for queuing work on `stream`, in which the context is current and some resources stay alive.
@@ -62,7 +65,7 @@ class Submission:
             elif not self.is_captured:
                 # This happens after an error too, because part of the work may have been queued.
                 if (in_flight := self.state.streams.in_flight).pending:
-                    in_flight.reap()
+                    in_flight.reap(_MAX_REAPED_STREAMS)
                 self.target.track(self.state, self.held)
         except CudaError:
             if not error_type:
