@@ -46,6 +46,7 @@ class Function:
         self.declaration = kernel.routine.declaration
         self.symbol = self.declaration.name.encode()
         self.dynamic_shared_limit = SHARED_BYTES - kernel.static_shared_bytes
+        self.preferred_carveout = -1
         directives = self.declaration.directives
         self.required_block = (*directives["reqntid"], 1, 1)[:3] if "reqntid" in directives else None
         self.max_threads = min(
@@ -146,6 +147,7 @@ def cuFuncGetAttribute(system: System, value: Out, attribute: int, handle: int) 
         raw.CU_FUNC_ATTRIBUTE_PTX_VERSION: target_of(kernel.program.source)[0],
         raw.CU_FUNC_ATTRIBUTE_BINARY_VERSION: ARCHITECTURE,
         raw.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES: max(function.dynamic_shared_limit, 0),
+        raw.CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT: function.preferred_carveout,
     }
     put(value, answers.get(attribute, 0))
 
@@ -159,6 +161,7 @@ def cuFuncSetAttribute(system: System, handle: int, attribute: int, value: int) 
         function.dynamic_shared_limit = value
     else:
         require(attribute == raw.CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT and -1 <= value <= 100)
+        function.preferred_carveout = value
 
 
 def read_jit_options(count: int, options: Out, values: Out) -> dict[int, int]:
