@@ -8,7 +8,7 @@ from typing import TypeVar
 from rawcuda.errors import ArgumentError
 from rawcuda.ptx.description import Description, Function
 from rawcuda.ptx.names import SymbolTable
-from rawcuda.ptx.source import INTEGER, UP_TO_A_SEMICOLON, Source, parse_integer
+from rawcuda.ptx.source import INTEGER, STRING, UP_TO_A_SEMICOLON, Source, parse_integer
 from rawcuda.ptx.variables import IDENTIFIER, Variable, read_variables
 
 _Declaration = TypeVar("_Declaration", Function, Variable)
@@ -31,7 +31,7 @@ _STATEMENT = rf"""\s*+(?:
       | (?P<version>\.version\s++(?P<major>\d{{1,4}})\.(?P<minor>\d{{1,4}}))
       | \.target\s++(?P<target>\w++(?>(?:\s*+,\s*+\w++)*))
       | \.address_size\s++(?P<address_size>\d{{1,4}})
-      | (?P<file>\.file\s++(?P<index>{INTEGER})\s++"(?P<path>[^"\n]*+)"
+      | (?P<file>\.file\s++(?P<index>{INTEGER})\s++(?P<path>{STRING})
             (?>(?:[ \t]*+(?:,\s*+\d++|"[^"\n]*+"))*))
       | (?P<section>\.section\s++[\w.]++[^{{\n]*+\s*+\{{)
       | \.alias\s++(?P<alias>{IDENTIFIER}\s*+,\s*+{IDENTIFIER})
@@ -89,7 +89,7 @@ def describe(source: Source) -> Description:
             case "address_size":
                 address_size = int(found["address_size"])
             case "file":
-                files[parse_integer(found["index"])] = found["path"]
+                files[parse_integer(found["index"])] = _read_path(found["path"])
             case "section":
                 position = source.skip_braces(position - 1)
             case "alias":
@@ -107,6 +107,22 @@ def describe(source: Source) -> Description:
         SymbolTable("global", source.name, variables),
         files,
     )
+
+
+def _read_path(literal: str) -> str:
+    """Return the path of a `.file`. NVRTC writes each byte of a non-ASCII letter as an octal escape."""
+
+    def unescape(found: re.Match[str]) -> str:
+        try:
+            return (
+                bytes(int(digits, 8) for digits in found[1].split("\\")[1:]).decode()
+                if found[1]
+                else found[0]
+            )
+        except UnicodeDecodeError:
+            return found[0]
+
+    return re.sub(r"\\\\|((?:\\[23][0-7]{2})+)", unescape, literal[1:-1])
 
 
 def _declare(source: Source, position: int, table: dict[str, _Declaration], new: _Declaration) -> None:

@@ -277,3 +277,17 @@ def test_integers_are_spelled_as_in_c_everywhere(literal, value):
     )
     assert (module.globals["x"].shape, module.globals["x"].alignment) == ((value, 32), value)
     assert module.kernels["k"].directives == {"reqntid": (value, 2)}
+
+
+@pytest.mark.parametrize(
+    ("written", "path"),
+    [
+        (r"/home/Jos\303\251/k.cu", "/home/José/k.cu"),
+        (r"/a \"//b\" c/k.cu", r"/a \"//b\" c/k.cu"),
+        (r"C:\2023\\303\\251\k.cu", r"C:\2023\\303\\251\k.cu"),
+        ("C:\\kernels\\", "C:\\kernels\\"),
+    ],
+)
+def test_escapes_in_the_path_of_a_file(written, path):
+    description = ptx.parse(f'{HEADER}.file 1 "{written}"\n.global .u32 after;')
+    assert (description.files, list(description.globals)) == ({1: path}, ["after"])
