@@ -12,7 +12,7 @@ from rawcuda.core.lifetime.closeable import Closeable, closed_on_error
 from rawcuda.core.lifetime.resource import Resource
 from rawcuda.core.loading.image import Binary
 from rawcuda.core.loading.jit import JitOptions
-from rawcuda.core.loading.loaded_module import LoadedModule
+from rawcuda.core.loading.loaded_module import CompilerReport, LoadedModule
 from rawcuda.errors import ImageError, SymbolError
 from rawcuda.ptx.names import SymbolTable
 from rawcuda.ptx.source import Source
@@ -29,9 +29,14 @@ class Module(Closeable[LoadedModule]):
     __slots__ = ("_cubin", "_globals", "_kernels")
 
     def __init__(
-        self, context: Resource, image: Source | Binary, options: JitOptions, cubin: bytes | None = None
+        self,
+        context: Resource,
+        image: Source | Binary,
+        options: JitOptions,
+        cubin: bytes | None = None,
+        report: CompilerReport | None = None,
     ) -> None:
-        self._resource = LoadedModule(context, image, options)
+        self._resource = LoadedModule(context, image, options, report or CompilerReport())
         self._cubin = cubin
         with closed_on_error(self):
             self._resource.read_description()
@@ -50,14 +55,14 @@ class Module(Closeable[LoadedModule]):
 
     @property
     def log(self) -> str:
-        """The JIT compiler's log. It is empty when the driver found the result in its cache."""
-        return self._resource.log
+        """NVRTC's warnings, and the JIT compiler's log unless the driver had the result cached."""
+        return "\n".join(filter(None, [self._resource.report.log, self._resource.log]))
 
     @property
     def cubin(self) -> bytes | None:
-        """The cubin that `ctx.link` made, which `ctx.load` takes without the JIT.
+        """The cubin that `ctx.compile` or `ctx.link` made, which `ctx.load` takes without the JIT.
 
-        It is None for a loaded module.
+        It is None for a loaded module, and for one that was compiled to PTX.
         """
         return self._cubin
 
@@ -106,6 +111,8 @@ class _Members(Mapping[str, _Member]):
 
     def _symbol_for(self, name: str) -> str:
         table = self._table_if_listed()
+        if isinstance(name, str):
+            name = self._module.report.instances.get(name, name)
         if table is None:
             return _mangled(str(name))
         if not table.matches(name) and (other_meaning := _meaning(self._module, name, self.noun)):

@@ -1,4 +1,5 @@
 import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -40,6 +41,62 @@ def test_libraries_and_objects(ctx, tmp_path, name, flags):
         check=True,
     )
     assert applied(ctx, ctx.link(MAIN, tmp_path / name)) == 1121
+
+
+def lto_ir(path, *options):
+    return rawcuda.compile_ptx(path.with_suffix(".cu"), options=["-dlto", *options])
+
+
+needs_nvjitlink = needs_package("nvidia-nvjitlink")
+
+
+@needs_nvjitlink
+def test_link_time_optimisation_inlines_across_files(ctx):
+    module = ctx.link(lto_ir(MAIN), lto_ir(HELPER), max_registers=32, line_info=True)
+    assert (module.kernels["apply"].signature, applied(ctx, module)) == ("apply(u64, f32)", 1121)
+    module.globals["bias"].write(-1)
+    assert applied(ctx, module) == 120
+    assert b"_Z6helperi" in ctx.link(MAIN, HELPER).cubin
+    assert b"_Z6helperi" not in ctx.link(lto_ir(MAIN), lto_ir(HELPER)).cubin
+    assert applied(ctx, ctx.load(module.cubin), np.float32(7)) == 1121
+
+
+@needs_nvjitlink
+def test_lto_ir_links_with_ptx(ctx, debugged, on_gpu):
+    for context in (ctx, debugged):
+        assert applied(context, context.link(lto_ir(MAIN), HELPER)) == 1121
+        if on_gpu:
+            assert applied(context, context.link(MAIN, lto_ir(HELPER))) == 1121
+
+
+@needs_nvjitlink
+@needs_program("nvcc")
+@pytest.mark.parametrize(("name", "flag"), [("h.a", "-lib"), ("h.o", "-c"), ("h.fatbin", "-fatbin")])
+def test_lto_ir_from_nvcc(ctx, tmp_path, name, flag):
+    target = "-gencode=arch=compute_75,code=lto_75"
+    subprocess.run(
+        ["nvcc", "-rdc=true", flag, target, HELPER.with_suffix(".cu"), "-o", tmp_path / name], check=True
+    )
+    assert applied(ctx, ctx.link(lto_ir(MAIN), tmp_path / name)) == 1121
+
+
+@needs_nvjitlink
+def test_mistakes_with_lto_ir(ctx, monkeypatch):
+    main, helper = lto_ir(MAIN), lto_ir(HELPER)
+    for sources, pattern in [
+        ([main], r"(?s)cannot link .*(bias|helper)"),
+        ([main, helper, helper], r"(?s)cannot link image 1 \+ image 2 \+ image 3.*multiply defined"),
+        ([main[:200], helper], "cannot link image 1"),
+    ]:
+        with pytest.raises(rawcuda.Error, match=pattern):
+            ctx.link(*sources)
+    with refused(rawcuda.ArgumentError, "max_registers takes 1 to 255"):
+        ctx.link(main, helper, max_registers=0)
+    with refused(rawcuda.ImageError, "is LTO IR, which -dlto makes for the linker; pass it to ctx.link"):
+        ctx.load(main)
+    monkeypatch.setitem(sys.modules, "cuda.bindings", None)
+    with refused(rawcuda.DriverError, "needs nvJitLink, which the extra `nvrtc` installs"):
+        ctx.link(main, helper)
 
 
 def test_what_goes_wrong_is_named(ctx):

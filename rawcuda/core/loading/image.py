@@ -15,6 +15,8 @@ from rawcuda.ptx.parser import describe as describe_ptx
 from rawcuda.ptx.source import BINARY_MAGIC, ELF_MAGIC, MAX_IMAGE_BYTES, Source, check_size
 from rawcuda.text import describe
 
+LTO_IR_MAGIC = b"\xed\x43\x4e\x7f"
+
 
 class Binary:
     """A cubin, a fatbin, or another input of the linker. What it holds is read when first asked for.
@@ -111,6 +113,8 @@ def read_source(source: object, name_for_bytes: str = "the image") -> tuple[str,
 
 def identify(name: str, data: bytes) -> Source | Binary:
     """Return an image as PTX or as a binary. Raises ImageError for a binary that is damaged."""
+    if data.startswith(LTO_IR_MAGIC):
+        raise ImageError(f"{name} is LTO IR, which -dlto makes for the linker; pass it to ctx.link")
     if not data.startswith(BINARY_MAGIC):
         return Source(data, name)
 

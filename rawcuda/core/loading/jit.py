@@ -10,7 +10,7 @@ from rawcuda import raw
 from rawcuda.core.device import Device, api_of
 from rawcuda.core.loading.image import Binary
 from rawcuda.errors import ArgumentError, CudaError, reworded
-from rawcuda.ptx.source import Source
+from rawcuda.ptx.source import ELF_MAGIC, Source
 
 _LOG_BYTES = 1 << 18
 _MAX_LOG_LINES = 20
@@ -74,9 +74,18 @@ class JitRun:
 
 def load_image(device: Device, image: Source | Binary, options: JitOptions) -> tuple[int, str]:
     """Load an image into the current context. Return the module's handle and the JIT's log."""
-    run, data = JitRun(options), image.data if isinstance(image, Binary) else image.for_driver()
+    cu, handle = api_of(device), raw.CUmodule()
+    data = image.data if isinstance(image, Binary) else image.for_driver()
+    # A cubin needs no JIT, so the large buffers for the logs are made only to explain a failure.
+    if (
+        data.startswith(ELF_MAGIC)
+        and options == JitOptions()
+        and not cu.unchecked.cuModuleLoadData(handle, data)
+    ):
+        return handle.value or 0, ""
+    run = JitRun(options)
     try:
-        api_of(device).cuModuleLoadDataEx(handle := raw.CUmodule(), data, *run.arguments)
+        cu.cuModuleLoadDataEx(handle, data, *run.arguments)
     except CudaError as error:
         raise run.refusal(error, f"load {image.name}", device, image) from None
     return handle.value or 0, run.log

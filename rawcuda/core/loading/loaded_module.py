@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import itertools
 import weakref
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from ctypes import c_char_p, c_size_t, c_uint
 from functools import cached_property, partial
+from typing import NamedTuple
 
 from rawcuda import raw
 from rawcuda.core.lifetime.context_state import ContextState
@@ -16,15 +17,29 @@ from rawcuda.core.loading.global_pointers import GlobalSymbol, ModuleWithPointer
 from rawcuda.core.loading.image import Binary
 from rawcuda.core.loading.jit import JitOptions, load_image
 from rawcuda.ptx import Description, Function, Variable
+from rawcuda.ptx.names import SourceName, source_name
 from rawcuda.ptx.parser import describe
 from rawcuda.ptx.source import Source
 from rawcuda.raw.calls import succeeds
 
 
+class CompilerReport(NamedTuple):
+    """What the C++ compiler said about a module, beyond what is in its image."""
+
+    log: str = ""
+    instances: Mapping[str, str] = {}  # This maps each template instance, as it was spelled, to its symbol.
+    c_types: Mapping[str, Sequence[str]] = {}  # This has the parameter types of each `extern "C"` kernel.
+    # This has a cubin's kernels and the block sizes that they require, so that the cubin need not be read.
+    kernels: Mapping[str, Sequence[int] | None] = {}
+
+
 class LoadedModule(ModuleWithPointers):
     """A `CUmodule`, and what its image says about its kernels and globals."""
 
-    def __init__(self, context: Resource, image: Source | Binary, options: JitOptions) -> None:
+    def __init__(
+        self, context: Resource, image: Source | Binary, options: JitOptions, report: CompilerReport
+    ) -> None:
+        self.report = report
         state, (major, minor) = context.state, context.state.device.compute_capability
         self.image = image.for_architecture(major * 10 + minor) if isinstance(image, Binary) else image
         self.description: Description | None = None
@@ -44,6 +59,11 @@ class LoadedModule(ModuleWithPointers):
         """Whether `symbols` has all the globals, and not only those that were asked for by name."""
         return not isinstance(self.image, Binary) or self.image.variables is not None
 
+    def source_name(self, symbol: str) -> SourceName:
+        """Return a kernel's name in the source, with its C++ parameter types if they are known."""
+        types = self.report.c_types.get(symbol)
+        return source_name(symbol) if types is None else SourceName(symbol, tuple(types))
+
     def kernel_declaration(self, symbol: str) -> tuple[Function, Description] | None:
         """Return a kernel's declaration and the PTX that it is in, or None if no PTX declares it."""
         for description in self.descriptions:
@@ -53,6 +73,8 @@ class LoadedModule(ModuleWithPointers):
 
     def required_block(self, symbol: str) -> Sequence[int] | None:
         """Return the only block size with which a kernel can be launched, if the image states one."""
+        if symbol in self.report.kernels:
+            return self.report.kernels[symbol]
         if isinstance(self.image, Binary):
             return self.image.symbols.required_blocks.get(symbol) if self.image.symbols else None
         declared = self.kernel_declaration(symbol)
@@ -92,6 +114,8 @@ class LoadedModule(ModuleWithPointers):
 
     def kernel_symbols(self) -> list[str] | None:
         """Return the symbols of the kernels, or None if neither the image nor the driver can list them."""
+        if self.report.kernels:
+            return list(self.report.kernels)
         if self.description:
             return [kernel.name for kernel in self.description.kernels.by_symbol.values() if kernel.has_body]
         assert isinstance(self.image, Binary)
