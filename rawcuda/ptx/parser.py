@@ -8,7 +8,7 @@ from typing import TypeVar
 from rawcuda.errors import ArgumentError
 from rawcuda.ptx.description import Description, Function
 from rawcuda.ptx.names import SymbolTable
-from rawcuda.ptx.source import INTEGER, STRING, UP_TO_A_SEMICOLON, Source, parse_integer
+from rawcuda.ptx.source import INTEGER, UP_TO_A_SEMICOLON, Source, parse_integer
 from rawcuda.ptx.variables import IDENTIFIER, Variable, read_variables
 
 _Declaration = TypeVar("_Declaration", Function, Variable)
@@ -31,7 +31,7 @@ _STATEMENT = rf"""\s*+(?:
       | (?P<version>\.version\s++(?P<major>\d{{1,4}})\.(?P<minor>\d{{1,4}}))
       | \.target\s++(?P<target>\w++(?>(?:\s*+,\s*+\w++)*))
       | \.address_size\s++(?P<address_size>\d{{1,4}})
-      | (?P<file>\.file\s++(?P<index>{INTEGER})\s++(?P<path>{STRING})
+      | (?P<file>\.file\s++(?P<index>{INTEGER})\s++"(?P<path>[^"\n]*+)"
             (?>(?:[ \t]*+(?:,\s*+\d++|"[^"\n]*+"))*))
       | (?P<section>\.section\s++[\w.]++[^{{\n]*+\s*+\{{)
       | \.alias\s++(?P<alias>{IDENTIFIER}\s*+,\s*+{IDENTIFIER})
@@ -109,20 +109,17 @@ def describe(source: Source) -> Description:
     )
 
 
-def _read_path(literal: str) -> str:
+def _read_path(text: str) -> str:
     """Return the path of a `.file`. NVRTC writes each byte of a non-ASCII letter as an octal escape."""
 
     def unescape(found: re.Match[str]) -> str:
+        data = bytes(int(digits, 8) for digits in re.findall(r"\d+", found[0]))
         try:
-            return (
-                bytes(int(digits, 8) for digits in found[1].split("\\")[1:]).decode()
-                if found[1]
-                else found[0]
-            )
-        except UnicodeDecodeError:
+            return data.decode() or found[0]
+        except UnicodeDecodeError:  # These are no escapes, but folders in a path such as C:\2024.
             return found[0]
 
-    return re.sub(r"\\\\|((?:\\[23][0-7]{2})+)", unescape, literal[1:-1])
+    return re.sub(r"\\\\|(?:\\[23][0-7]{2})+", unescape, text)
 
 
 def _declare(source: Source, position: int, table: dict[str, _Declaration], new: _Declaration) -> None:

@@ -14,15 +14,13 @@ from rawcuda.errors import ImageError
 from rawcuda.ptx.fatbin import FATBIN_MAGIC
 
 INTEGER = r"(?:0[xX][0-9a-fA-F]{1,16}+|0[bB][01]{1,64}+|0[0-7]{0,22}+|[1-9][0-9]{0,19}+)U?"
-# A compiler escapes a quote in a string, but a Windows path that was written by hand may end in a backslash.
-STRING = r"""(?>"(?>(?:[^"\\\n]++|\\.)*)"|"[^"\n]*+")"""
 UP_TO_A_SEMICOLON = r'(?>(?:[^;"]++|"[^"\n]*+")*)'
 MAX_IMAGE_BYTES = 1 << 30
 ELF_MAGIC = b"\x7fELF"
 BINARY_MAGIC = ELF_MAGIC, FATBIN_MAGIC  # A cubin is an ELF file.
 
 # An unclosed comment runs to the end of the text. Otherwise a file full of `/*` would take quadratic time.
-_STRING_OR_COMMENT = re.compile(rf"{STRING}|//[^\n]*+|/\*(?>(?:[^*]++|\*(?!/))*)(?:\*/)?")
+_STRING_OR_COMMENT = re.compile(r'"[^"\n]*+"|//[^\n]*+|/\*(?>(?:[^*]++|\*(?!/))*)(?:\*/)?')
 _VERSION = re.compile(r"\.version[ \t]+\d+\.\d+")
 _UP_TO_A_BRACE = re.compile(r'(?>(?:[^{}"]++|"[^"\n]*+"?|\{[^{}"]*+\})*)')
 

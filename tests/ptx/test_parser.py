@@ -283,7 +283,6 @@ def test_integers_are_spelled_as_in_c_everywhere(literal, value):
     ("written", "path"),
     [
         (r"/home/Jos\303\251/k.cu", "/home/José/k.cu"),
-        (r"/a \"//b\" c/k.cu", r"/a \"//b\" c/k.cu"),
         (r"C:\2023\\303\\251\k.cu", r"C:\2023\\303\\251\k.cu"),
         ("C:\\kernels\\", "C:\\kernels\\"),
     ],
