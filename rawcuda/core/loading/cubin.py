@@ -11,6 +11,7 @@ from rawcuda.ptx.fatbin import cut_short
 from rawcuda.ptx.source import ELF_MAGIC
 
 CUDA_MACHINE = 190
+_RELOCATABLE_FILE_TYPE = b"\x01\x00"
 _SYMBOL_TABLE = 2
 _FUNCTION, _IS_KERNEL = 2, 0x10
 _VARIABLE_TYPES = 1, 13  # A relocatable cubin gives its variables the second of these symbol types.
@@ -24,6 +25,11 @@ class Symbols(NamedTuple):
     kernels: list[str]
     variables: dict[str, int]  # This maps each variable to its size.
     required_blocks: dict[str, tuple[int, ...]]  # This has the `.reqntid` of each kernel that has one.
+
+
+def is_relocatable(image: bytes) -> bool:
+    """Return whether an image is a cubin that was compiled with `-rdc=true`, and not yet linked."""
+    return image.startswith(ELF_MAGIC) and image[16:18] == _RELOCATABLE_FILE_TYPE
 
 
 def read_symbols(cubins: Iterable[bytes], name: str) -> Symbols:

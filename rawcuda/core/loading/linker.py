@@ -25,9 +25,20 @@ def link(
     """Link some sources, and return the image, its bytes and the log. The context must be current."""
     if not sources:
         raise ArgumentError("link takes one or more PTX, cubin, fatbin, object or library files")
-    files = [read_source(source, f"image {number}") for number, source in enumerate(sources, 1)]
-    inputs, name = [_input(*file) for file in files], " + ".join(name for name, _ in files)
-    cu, run = api_of(device), JitRun(options)
+    inputs = [_input(*read_source(source, f"image {number}")) for number, source in enumerate(sources, 1)]
+    return _link(device, inputs, options)
+
+
+def link_alone(device: Device, cubin: Binary, options: JitOptions) -> Binary:
+    """Link one relocatable cubin. Loaded as it is, it would be refused or would have no globals."""
+    _, data, _ = _link(device, [(raw.CU_JIT_INPUT_CUBIN, cubin)], options)
+    return Binary(cubin.name, data, cubin.ptx)
+
+
+def _link(
+    device: Device, inputs: list[tuple[int, Source | Binary]], options: JitOptions
+) -> tuple[Source | Binary, bytes, str]:
+    cu, run, name = api_of(device), JitRun(options), " + ".join(image.name for _, image in inputs)
     if lto.applies_to(images := [image for _, image in inputs]):
         ptx = Source(lto.link_to_ptx(device, images, options), name)
         if not cu.capabilities.host_address:  # A driver that has only host memory cannot run a cubin.

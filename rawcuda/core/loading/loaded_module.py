@@ -10,9 +10,11 @@ from functools import cached_property, partial
 from typing import NamedTuple
 
 from rawcuda import raw
+from rawcuda.core.device import Device
 from rawcuda.core.lifetime.context_state import ContextState
 from rawcuda.core.lifetime.deferred_release import collect
 from rawcuda.core.lifetime.resource import Resource
+from rawcuda.core.loading.cubin import is_relocatable
 from rawcuda.core.loading.global_pointers import GlobalSymbol, ModuleWithPointers
 from rawcuda.core.loading.image import Binary
 from rawcuda.core.loading.jit import JitOptions, load_image
@@ -39,13 +41,12 @@ class LoadedModule(ModuleWithPointers):
     def __init__(
         self, context: Resource, image: Source | Binary, options: JitOptions, report: CompilerReport
     ) -> None:
-        self.report = report
-        state, (major, minor) = context.state, context.state.device.compute_capability
-        self.image = image.for_architecture(major * 10 + minor) if isinstance(image, Binary) else image
+        state, self.report = context.state, report
         self.description: Description | None = None
         with context.activated() as cu:
             collect(state)
-            self.handle, self.log = load_image(state.device, image, options)
+            self.image = image if isinstance(image, Source) else _for_device(state.device, image, options)
+            self.handle, self.log = load_image(state.device, self.image, options)
             super().__init__(context, image.name, partial(state.call, cu.cuModuleUnload, self.handle))
         state.part(_Modules).add(self)
 
@@ -147,6 +148,16 @@ class LoadedModule(ModuleWithPointers):
         absent = raw.CUDA_ERROR_NOT_FOUND, raw.CUDA_ERROR_INVALID_VALUE
         with self.activated() as cu:
             return succeeds(cu, name, *arguments, unless=absent)
+
+
+def _for_device(device: Device, image: Binary, options: JitOptions) -> Binary:
+    """Return a binary in the form that a device loads. The context must be current."""
+    if is_relocatable(image.data):
+        from rawcuda.core.loading.linker import link_alone
+
+        return link_alone(device, image, options)
+    major, minor = device.compute_capability
+    return image.for_architecture(major * 10 + minor)
 
 
 class _Modules(weakref.WeakSet[LoadedModule]):
