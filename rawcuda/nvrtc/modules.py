@@ -39,7 +39,8 @@ def compile_ptx(
     """
     if device and not isinstance(device, Device):
         raise ArgumentError(f"device takes a rawcuda.Device, such as ctx.device; got {describe(device)}")
-    request = read_request(source, options, instances)._replace(architecture=device and _architecture(device))
+    request = read_request(source, options, instances)
+    request = request._replace(architecture=_architecture(device) if device else None)
     compiled = _compile(request, use_cache=False)
     return compiled.lto_ir or compiled.ptx
 

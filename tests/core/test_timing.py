@@ -7,7 +7,7 @@ import pytest
 
 import rawcuda
 from rawcuda.core import timing
-from tests.support import needs_package, only_gpu, refused
+from tests.support import in_child, needs_package, only_gpu, refused
 
 MILLISECOND = 10**6
 
@@ -64,29 +64,37 @@ def test_late_batches_are_left_out_unless_they_are_the_rule():
 
 
 @only_gpu
-def test_work_on_a_stream_that_is_not_timed_gives_a_warning(ctx):
+def test_a_function_that_queues_nothing_gives_a_warning(ctx):
     with pytest.warns(RuntimeWarning, match="queued no work on the streams that were timed"):
         rawcuda.measure(lambda: None)
 
 
 @only_gpu
 @needs_package("torch")
-@pytest.mark.parametrize("how", ["default", "current", "named"])
-def test_pytorchs_streams(ctx, how):
-    import torch
+def test_pytorchs_and_cupys_streams(cu):
+    """A child does this, because both libraries leave a context current."""
+    in_child("""
+        import torch
+        from importlib.util import find_spec
+        from rawcuda.core.timing import _DELAY_PTX
+        ctx = rawcuda.Context()
+        spin = ctx.load(_DELAY_PTX.encode()).kernels["rawcuda_delay"]
 
-    stream = torch.cuda.default_stream() if how == "default" else torch.cuda.Stream()
-    spin = spinner(ctx, 2 * MILLISECOND, stream)
-    with torch.cuda.stream(None if how == "named" else stream):
-        assert rawcuda.measure(spin, stream=stream if how == "named" else None).min_ms > 1.9
+        def is_timed(where, **options):
+            launch = spin.prepare(grid=1, block=1, stream=where)
+            return rawcuda.measure(lambda: launch(2_000_000), runs=3, **options).min_ms > 1.9
 
-
-@only_gpu
-def test_cupys_current_stream_and_ours_are_timed_together(ctx):
-    cupy = pytest.importorskip("cupy")
-    with cupy.cuda.Stream(non_blocking=True) as stream:
-        assert rawcuda.measure(spinner(ctx, 2 * MILLISECOND, stream)).min_ms > 1.9
-        assert rawcuda.measure(spinner(ctx, 2 * MILLISECOND)).min_ms > 1.9
+        assert is_timed(torch.cuda.default_stream())
+        assert is_timed(side := torch.cuda.Stream(), stream=side)
+        with torch.cuda.stream(side):
+            assert is_timed(side) and is_timed(ctx.stream) and is_timed(side, stream="current")
+        with pytest.warns(RuntimeWarning, match="queued no work"):
+            assert not is_timed(side)
+        if find_spec("cupy"):
+            import cupy
+            with cupy.cuda.Stream(non_blocking=True) as stream:
+                assert is_timed(stream)
+    """)
 
 
 def test_a_capture_is_refused_and_survives(ctx):

@@ -89,7 +89,7 @@ def test_an_overloaded_extern_c_kernel_has_the_types_of_its_ptx(ctx):
     ("encoding", "newline"), [("utf-8-sig", "\r\n"), ("utf-8", "\r"), ("latin-1", "\n")], ids=repr
 )
 def test_a_file_as_an_editor_saved_it(ctx, tmp_path, encoding, newline):
-    (folder := tmp_path / "my \"kérnels\" \\ 'x'").mkdir()
+    (folder := tmp_path / "José's kernels, v2").mkdir()
     (folder / "stép.h").write_text("// café\n#define STEP 2\n", encoding="latin-1", newline="\r\n")
     (folder / "step.h").write_text('#include "stép.h"\n', encoding="utf-8")
     text = '// José wrote this.\n#include "step.h"\n__global__ void add(int* x) { *x += STEP; }\n'

@@ -57,7 +57,7 @@ print(time.perf_counter() - start)
 @contextmanager
 def _empty_caches() -> Iterator[None]:
     with tempfile.TemporaryDirectory() as folder:
-        variables = {"RAWCUDA_CACHE": f"{folder}/ours", "CUPY_CACHE_DIR": f"{folder}/cupy"}
+        variables = {"RAWCUDA_CACHE": "", "XDG_CACHE_HOME": folder, "CUPY_CACHE_DIR": f"{folder}/cupy"}
         # Bytecode is cached, as it is in an installed package.
         with mock.patch.dict(os.environ, variables, PYTHONDONTWRITEBYTECODE=""):
             yield
