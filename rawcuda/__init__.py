@@ -45,17 +45,20 @@ _LATE = {
     "CapturedLaunch": "core.graph",
     "Graph": "core.graph",
     "Keeper": "keeper.client",
+    "Measurement": "core.timing",
     "Pool": "core.pool",
     "compile_ptx": "nvrtc",
     "debug": "debug",
     "diagram": "debug.diagrams",
     "explain": "debug.explanation",
+    "measure": "core.timing",
 }
 
 if TYPE_CHECKING:
     from rawcuda import debug
     from rawcuda.core.graph import CapturedLaunch, Graph
     from rawcuda.core.pool import Pool
+    from rawcuda.core.timing import Measurement, measure
     from rawcuda.debug.diagrams import diagram
     from rawcuda.debug.explanation import explain
     from rawcuda.keeper.client import Keeper
@@ -99,6 +102,7 @@ __all__ = [
     "KernelError",
     "LayoutWarning",
     "Limits",
+    "Measurement",
     "Module",
     "NameTakenError",
     "Order",
@@ -115,6 +119,7 @@ __all__ = [
     "devices",
     "diagram",
     "explain",
+    "measure",
     "ptx",
     "raw",
     "shared_context",

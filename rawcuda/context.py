@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+import os
+from collections.abc import Iterable, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING
 
@@ -10,6 +11,7 @@ from rawcuda import raw
 from rawcuda.core.context import BaseContext
 from rawcuda.core.device import Device, as_device
 from rawcuda.core.extension import api_of, resource_of
+from rawcuda.core.module import Module
 from rawcuda.core.types.dtypes import Array
 from rawcuda.core.types.layout import ShapeLike
 from rawcuda.raw.calls import has_faulted
@@ -27,6 +29,23 @@ class Context(BaseContext):
     Each call makes it current and then restores the thread's own, so any thread can use it. Closing it closes
     everything that was made through it, apart from detached memory.
     """
+
+    def compile(
+        self,
+        source: str | os.PathLike[str],
+        options: Sequence[str] = (),
+        instances: Sequence[str] = (),
+        cache: bool = True,
+    ) -> Module:
+        """Compile CUDA C++, given as source text or as a `Path`, and load it with its types known.
+
+        `options` are NVRTC's, and `instances` names the templates to compile, such as "axpy<float>". With
+        `cache`, the result is kept on disk. Raises CompileError, with the compiler's log.
+        """
+        from rawcuda.nvrtc import compile_module, read_request
+
+        request = read_request(source, options, instances)._replace(wants_c_types=True)
+        return compile_module(self, request, use_cache=cache)
 
     def upload_tree(self, value: object) -> Tree:
         """Upload nested lists, arrays and `rawcuda.trees.Struct` objects, as pointers in one allocation."""

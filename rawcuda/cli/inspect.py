@@ -13,7 +13,7 @@ import rawcuda
 from rawcuda.cli import options
 from rawcuda.core.extension import api_of
 from rawcuda.core.loading.image import Binary, identify, read_source
-from rawcuda.nvrtc import image_at
+from rawcuda.nvrtc import compile_ptx, is_cuda_source
 from rawcuda.ptx import Function
 from rawcuda.ptx.names import source_name
 from rawcuda.ptx.parser import describe
@@ -33,7 +33,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    _, data = read_source(image_at(arguments.file, None))
+    file = arguments.file
+    _, data = read_source(compile_ptx(file, options=["-lineinfo"]) if is_cuda_source(file) else file)
     image = identify(arguments.file.name, data)
     report = {
         "format": JSON_FORMAT,

@@ -10,6 +10,7 @@ import sys
 import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
+from functools import partial
 from pathlib import Path
 from typing import IO, Any
 
@@ -20,9 +21,11 @@ from rawcuda.cli import npy, options
 from rawcuda.cli.values import VALUE_HELP, parse_assignment, parse_dimensions, parse_value
 from rawcuda.core.types.dtypes import canonical
 from rawcuda.errors import ArgumentError
-from rawcuda.nvrtc import image_at
+from rawcuda.nvrtc import load_file
 
 JSON_FORMAT = 1
+# A timed launch takes about twice as long, which must not use up the --timeout of a long run.
+_MAX_TIMED_LAUNCHES = 4096
 
 _EXAMPLE = """
 For example:
@@ -73,7 +76,7 @@ def run(arguments: argparse.Namespace) -> None:
     paths = [Path(path) for _, path in arguments.save]
     _check_options(arguments, paths)
     with options.open_context(arguments) as ctx:
-        module = ctx.load(image_at(arguments.file, ctx.device))
+        module = load_file(ctx, arguments.file)
         kernel = module.kernels[arguments.kernel]
         kernel = kernel.typed(arguments.types) if arguments.types else kernel
         values = [parse_value(word, ctx, on_device=True) for word in arguments.values]
@@ -85,7 +88,7 @@ def run(arguments: argparse.Namespace) -> None:
             module.globals[name].point_to(target)
         results = [_find_result(what, values, module, targets) for what, _ in arguments.save]
 
-        milliseconds = _launch(ctx, kernel, values, arguments) / arguments.repeat
+        milliseconds = _launch(ctx, kernel, values, arguments)
         with ExitStack() as outputs:  # No file is replaced until all of them have been written.
             for result, path in zip(results, paths, strict=True):
                 file = outputs.enter_context(npy.replacing(path))
@@ -103,18 +106,19 @@ def run(arguments: argparse.Namespace) -> None:
 def _launch(
     ctx: rawcuda.Context, kernel: rawcuda.Kernel, values: list[Any], arguments: argparse.Namespace
 ) -> float:
-    """Launch the kernel --repeat times, wait for it, and return the device's total time in milliseconds."""
+    """Launch the kernel --repeat times, wait for it, and return the device's milliseconds for each launch."""
     size: dict[str, Any] = {"elements": arguments.elements, "block": arguments.block}
     if arguments.elements is None:
         size = {"grid": arguments.grid or 1, "block": arguments.block or 1}
-    launch = kernel.prepare(**size, shared_bytes=arguments.shared_bytes)
+    launch = partial(kernel.prepare(**size, shared_bytes=arguments.shared_bytes), *values)
+    timed = min(arguments.repeat, _MAX_TIMED_LAUNCHES)
     with nullcontext() if arguments.timeout is None else _time_limit(arguments.timeout):
-        start = ctx.stream.record()
-        for _ in range(arguments.repeat):
-            launch(*values)
-        end = ctx.stream.record()
+        for _ in range(arguments.repeat - timed):
+            launch()
+        # The saved results depend on the number of launches, so there can be no more for a warm-up.
+        measurement = rawcuda.measure(launch, stream=ctx.stream, runs=timed, warmup=False)
         ctx.synchronize()
-    return end.milliseconds_since(start)
+    return measurement.mean_ms
 
 
 @contextmanager

@@ -16,7 +16,7 @@ from rawcuda.core.types.dtypes import Array
 from rawcuda.core.types.numbers import error_prefix
 from rawcuda.errors import ArgumentError, ClosedError
 from rawcuda.keeper.entry import checked_name
-from rawcuda.nvrtc import image_at
+from rawcuda.nvrtc import load_file
 from rawcuda.raw.calls import has_faulted
 from rawcuda.server.conversions import (
     dtype_name,
@@ -97,8 +97,10 @@ class Session:
     def load(self, path: str | None = None, data: Array | None = None) -> dict[str, Any]:
         if (path is None) == (data is None):
             raise ArgumentError("load takes either a path or data")
-        source = data.tobytes() if data is not None else image_at(parse_path(path or ""), self.ctx.device)
-        return {"module": self._add(self.ctx.load(source))}
+        module = (
+            load_file(self.ctx, parse_path(path or "")) if data is None else self.ctx.load(data.tobytes())
+        )
+        return {"module": self._add(module)}
 
     @method
     def alloc(self, shape: list[Any], dtype: str, order: str = "C", pitched: bool = False) -> dict[str, Any]:

@@ -9,7 +9,19 @@ from importlib import metadata
 from pathlib import Path
 
 import rawcuda
-from tools.benchmark import cpu, debug, keeper, launch, octave, pools, scaling, startup, transfers, trees
+from tools.benchmark import (
+    compiling,
+    cpu,
+    debug,
+    keeper,
+    launch,
+    octave,
+    pools,
+    scaling,
+    startup,
+    transfers,
+    trees,
+)
 
 BENCHMARKS = {
     "launch": partial(launch.run, 4),
@@ -23,6 +35,9 @@ BENCHMARKS = {
     "pool": pools.run_repeated,
     "pool-changing": pools.run_changing,
     "pool-reserved": pools.run_reserved,
+    "compile-warm": compiling.run_warm_hit,
+    "compile-fresh": compiling.run_fresh_hit,
+    "measure": compiling.run_measure,
     "import": startup.run_import,
     "parse": startup.run_parse,
     "tree-up": trees.run_upload,

@@ -9,7 +9,6 @@ from rawcuda.core.loading.loaded_module import LoadedModule
 from rawcuda.core.types.cxx import CxxType, read_type
 from rawcuda.errors import ArgumentError, DriverError
 from rawcuda.ptx import Parameter as Declared
-from rawcuda.ptx.names import source_name
 from rawcuda.text import counted
 
 
@@ -17,7 +16,7 @@ def parameters_of(
     module: LoadedModule, symbol: str, function: int, stated: list[CxxType] | None
 ) -> list[Parameter]:
     """Return a kernel's parameters. `stated` has the types that a user gave, which must all fit."""
-    name, declaration = source_name(symbol), module.kernel_declaration(symbol)
+    name, declaration = module.source_name(symbol), module.kernel_declaration(symbol)
     types = stated if stated is not None or name.parameters is None else [*map(read_type, name.parameters)]
     declared: Sequence[Declared] | None = declaration[0].parameters if declaration else None
     sizes = (
