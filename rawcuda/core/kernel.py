@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from functools import cached_property
 from typing import TYPE_CHECKING
 
-from rawcuda.core.attributes import Attributes
 from rawcuda.core.launch.arguments import ArgumentLayout
-from rawcuda.core.launch.config import Dimensions
+from rawcuda.core.launch.config import Dimensions, LaunchOptions
+from rawcuda.core.launch.kernel_attributes import KernelAttributes
 from rawcuda.core.launch.kernel_limits import KernelLimits
 from rawcuda.core.launch.launcher import Launcher
 from rawcuda.core.launch.signature import parameters_of
@@ -46,14 +46,12 @@ class Kernel(ProcessBound):
         return self._launcher.arguments.signature
 
     @property
-    def attributes(self) -> Mapping[str, int]:
-        """The `CU_FUNC_ATTRIBUTE_*`, such as `attributes["num_regs"]`."""
-        return Attributes("CUfunction_attribute", "CU_FUNC_ATTRIBUTE_", self._limits.attribute)
+    def attributes(self) -> KernelAttributes:
+        """The `CU_FUNC_ATTRIBUTE_*`, such as `attributes["num_regs"]`. Some can be assigned to."""
+        return KernelAttributes(self._limits)
 
     def typed(self, parameters: str) -> Kernel:
-        """Return this kernel with its arguments checked against C++ types, as in `typed("float* x, size_t
-        n")`.
-        """
+        """Return this kernel with its arguments checked against C++ types, such as "float* x, size_t n"."""
         kernel = Kernel(self._module, self._symbol, self._handle, read_parameter_list(parameters))
         kernel._launcher  # noqa: B018 (Types that do not fit are refused now, and not at the first launch.)
         return kernel
@@ -69,19 +67,21 @@ class Kernel(ProcessBound):
         cooperative: bool = False,
         cluster: Dimensions | None = None,
         strided: bool = False,
+        programmatic: bool = False,
+        priority: int | None = None,
     ) -> None:
         """Check and convert the arguments, and queue one run of the kernel.
 
         `elements` takes the place of `grid`, and gives at least one thread for each; `block` is then
         optional. `stream="current"` is the current stream of the library whose arrays are the arguments. With
-        `strided`, any view is accepted, and the kernel gets the address of its first element.
+        `strided`, any view is accepted, and the kernel gets the address of its first element. With
+        `programmatic`, the kernel may start before the previous one in its stream has ended.
         """
         # The stub takes the same arguments, and from now on it stands in for this method.
         if "launch" not in vars(self):
             vars(self)["launch"] = self._stubs.one_shot(f"{self.name}.launch")
-        options = {"grid": grid, "block": block, "shared_bytes": shared_bytes, "elements": elements}
-        rare = {"cooperative": cooperative, "cluster": cluster} if cooperative or cluster is not None else {}
-        vars(self)["launch"](*args, stream=stream, strided=strided, **options, **rare)
+        options = LaunchOptions(grid, block, shared_bytes, elements, cooperative, cluster, programmatic, priority)
+        vars(self)["launch"](*args, stream=stream, strided=strided, **options._asdict())
 
     def prepare(
         self,
@@ -94,22 +94,16 @@ class Kernel(ProcessBound):
         cooperative: bool = False,
         cluster: Dimensions | None = None,
         strided: bool = False,
+        programmatic: bool = False,
+        priority: int | None = None,
     ) -> Callable[..., None]:
         """Return a function that takes the kernel's arguments and launches it, at the least cost.
 
         The options are those of `launch`. Any number of threads may call the function. Unlike `launch`, it
         does not notice that another library has reset the context.
         """
-        launch = self._launcher.prepare(
-            grid=grid,
-            block=block,
-            shared_bytes=shared_bytes,
-            stream=stream,
-            elements=elements,
-            cooperative=cooperative,
-            cluster=cluster,
-            strided=strided,
-        )
+        options = LaunchOptions(grid, block, shared_bytes, elements, cooperative, cluster, programmatic, priority)
+        launch = self._launcher.prepare(stream=stream, strided=strided, **options._asdict())
         if isinstance(launch.target, Resource):
             launch.target.acquire_lease()
         return self._stubs.prepared(launch, self.name) if launch.config else launch.run
@@ -117,6 +111,15 @@ class Kernel(ProcessBound):
     def occupancy(self, block: Dimensions, *, shared_bytes: int = 0) -> int:
         """Return how many such blocks each multiprocessor can run at once."""
         return self._limits.occupancy(block, shared_bytes)
+
+    def cluster_occupancy(
+        self, block: Dimensions, cluster: Dimensions | None = None, *, shared_bytes: int = 0
+    ) -> int:
+        """Return how many clusters of such blocks the whole device can run at once.
+
+        `cluster` may be left out for a kernel that was compiled with one.
+        """
+        return self._limits.cluster_occupancy(block, cluster, shared_bytes)
 
     def best_block(self, *, shared_bytes: int = 0) -> int:
         """Return the number of threads in a block that fills the device best, or the required number."""

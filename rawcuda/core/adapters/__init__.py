@@ -20,6 +20,6 @@ def adapter_for(value: object) -> Adapter | None:
     """Return the adapter that can read `value` directly, or None."""
     value_type = type(value)
     for adapter in ADAPTERS:
-        if value_type in adapter.array_types or adapter.discover(value_type):
+        if adapter.is_bound_by(value_type) and value_type in adapter.array_types:
             return adapter
     return None

@@ -36,24 +36,22 @@ class Adapter:
     module_name: str
     probes: Probes
     library: Any
-    dlpack_device_type = (
-        2  # The accelerator requires this of an array that it reads through `exchange_table`.
-    )
+    # The accelerator requires this DLPack device type of an array that it reads through `exchange_table`.
+    dlpack_device_type = 2
     # Returns the handle of the library's current stream on a device. Zero is the default stream.
     current_stream: Callable[[int], int]
 
     def __init__(self) -> None:
-        # The launch stubs share this set. It is empty until the first array of the library is seen.
+        # The launch stubs share this set. It is empty until the adapter is bound to its library.
         self.array_types: set[type] = set()
 
-    def discover(self, value_type: type) -> bool:
-        """Bind the adapter to its library if `value_type` is the first of its array types to be seen."""
-        if self.array_types or not value_type.__module__.startswith(self.module_name):
-            return False
-        if library := sys.modules.get(self.module_name):
+    def is_bound_by(self, value_type: type) -> bool:
+        """Return whether the adapter is bound to its library, which the first type from that library does."""
+        is_first = not self.array_types and value_type.__module__.startswith(self.module_name)
+        if is_first and (library := sys.modules.get(self.module_name)):
             self.library = library
             self.array_types.update(self.bind())
-        return value_type in self.array_types
+        return bool(self.array_types)
 
     def bind(self) -> list[type]:
         """Set `current_stream` from `self.library`, and return the array types that can be read directly."""
@@ -67,8 +65,12 @@ class Adapter:
         """Return an object that keeps the current stream alive, or None if the library does not own it."""
         raise NotImplementedError
 
+    def permanent_handle(self, stream: object) -> int | None:
+        """Return the handle of a stream object if this library made the stream and never destroys it."""
+        return None
+
     def record_use(self, array: Any, ordinal: int, stream: object) -> bool:
-        """Ask the library not to reuse an array's memory until the work that is queued on a stream is done.
+        """Ask the library not to reuse an array's memory until a stream has done the work that it has by then.
 
         `stream` is the object that the user gave for the stream, or None for one that the default stream
         waits for. Return False if the library cannot promise that, so that the caller holds the array

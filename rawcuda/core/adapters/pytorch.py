@@ -12,8 +12,7 @@ class PyTorchAdapter(Adapter):
 
     name = "PyTorch"
     module_name = "torch"
-    # A complex tensor can also be lazily conjugated. The launch stubs leave complex dtypes to the general
-    # path.
+    # A complex tensor can also be lazily conjugated, so the launch stubs leave those to the general path.
     probes = Probes("data_ptr()", "dtype", "get_device()", "is_contiguous()", is_lazy="is_neg()")
 
     def bind(self) -> list[type]:
@@ -30,16 +29,18 @@ class PyTorchAdapter(Adapter):
 
     def describe(self, array: Any, ordinal: int) -> ArrayDescription | None:
         is_dense = array.layout == self.library.strided and not (array.is_nested or array.is_quantized)
-        if not (array.is_cuda and array.get_device() == ordinal and is_dense):
+        if not (self.is_on_device(array, ordinal) and is_dense):
             return None
         strides = tuple(stride * array.itemsize for stride in array.stride())
         return ArrayDescription(array.data_ptr(), tuple(array.shape), strides, dtype_name(array.dtype))
 
-    def view_on_host(self, array: Any) -> tuple[Any, str]:
-        """Return a host tensor's memory as a NumPy array of integers or complex numbers, and its dtype's
-        name.
+    def is_on_device(self, array: Any, ordinal: int) -> bool:
+        return bool(array.is_cuda and array.get_device() == ordinal)
 
-        NumPy lacks some of PyTorch's dtypes, so the caller applies the dtype.
+    def view_on_host(self, array: Any) -> tuple[Any, str]:
+        """Return a host tensor's memory as a NumPy array, and the name of its dtype.
+
+        NumPy lacks some of PyTorch's dtypes, so the array holds integers or complex numbers of the same size.
         """
         plain = array.detach().resolve_conj().resolve_neg()
         if array.itemsize <= 8:
@@ -48,16 +49,15 @@ class PyTorchAdapter(Adapter):
 
     def owner_of_current_stream(self, ordinal: int) -> object | None:
         stream = self.library.cuda.current_stream(ordinal)
-        return stream if self._is_permanent(stream) else None
+        return None if self.permanent_handle(stream) is None else stream
 
     def record_use(self, array: Any, ordinal: int, stream: object) -> bool:
         if stream is None:
             if (stream := self._default_streams.get(ordinal)) is None:
                 stream = self._default_streams[ordinal] = self.library.cuda.default_stream(ordinal)
-        elif not self._is_permanent(stream):
+        elif self.permanent_handle(stream) is None:
             return False
-        # Storage that cannot be resized was not made by PyTorch's allocator, so record_stream would ignore
-        # it.
+        # record_stream ignores storage that PyTorch's allocator did not make, and such storage cannot be resized.
         if not array.untyped_storage().resizable():
             return False
         array.record_stream(stream)
@@ -66,14 +66,12 @@ class PyTorchAdapter(Adapter):
     def exchange_table(self) -> object | None:
         return getattr(self.library.Tensor, "__dlpack_c_exchange_api__", None)
 
-    def _is_permanent(self, stream: Any) -> bool:
-        """Return whether a stream is one of PyTorch's own, which it never destroys.
-
-        PyTorch identifies a stream that it has only borrowed by its handle.
-        """
+    def permanent_handle(self, stream: Any) -> int | None:
         if not isinstance(stream, self.library.cuda.Stream):
-            return False
-        return bool(stream.stream_id != stream.cuda_stream or not stream.stream_id)
+            return None
+        # PyTorch identifies a stream that it has only borrowed by its handle, and its own by small numbers.
+        handle: int = stream.cuda_stream
+        return None if handle and stream.stream_id == handle else handle
 
 
 def dtype_name(dtype: object) -> str:

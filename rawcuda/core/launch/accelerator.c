@@ -12,7 +12,8 @@
 #include <stdint.h>
 #include <string.h>
 
-enum { INTERFACE_VERSION = 1, MAX_SLOTS = 256, MAX_BYTES = 4096, MAX_ADAPTERS = 4, STREAM_LEGACY = 1 };
+enum { INTERFACE_VERSION = 2, MAX_SLOTS = 256, MAX_BYTES = 4096, MAX_ADAPTERS = 4, STREAM_LEGACY = 1 };
+enum { OPTION_COUNT = 8 };  // This is the number of fields of `LaunchOptions`.
 
 // These are the values of `Encoding` in parameters.py.
 enum { ENCODING_NONE, ENCODING_INTEGER, ENCODING_FLOAT };
@@ -64,7 +65,7 @@ typedef struct {
 #define PLAN_OBJECTS(X)                                                                                            \
     X(slots) X(adapters) X(signature) X(module) X(own_stream) X(busy) X(captures) X(callback_threads)              \
     X(buffer_types) X(configs) X(configure) X(convert) X(resolve) X(submit) X(try_call) X(retry_or_raise)          \
-    X(mark_busy) X(track_current) X(is_alive)
+    X(mark_busy) X(track_current) X(is_alive) X(option_names) X(option_defaults)
 #define ALL_OBJECTS(X) PLAN_OBJECTS(X) X(name) X(general) X(own_handle) X(config) X(target) X(config_key)
 #define DECLARE(name) PyObject *name;
 
@@ -75,6 +76,8 @@ typedef struct {
     // last, and `config_key` has its options. `packed_config` always belongs to `config`.
     Config packed_config;
     int is_strided, ordinal;
+    // These are borrowed from `option_names`, `option_defaults` and `config_key`.
+    PyObject *option_name[OPTION_COUNT], *option_default[OPTION_COUNT], *config_option[OPTION_COUNT];
     void *function, *context;
     unsigned long long context_id;
     // These are null if the driver is written in Python.
@@ -97,12 +100,10 @@ typedef struct {
     Config packed_config;
 } Call;
 
-#define NAMES(X)                                                                                                   \
-    X(grid) X(block) X(shared_bytes) X(elements) X(stream) X(strided) X(current) X(handle) X(keepalive) X(packed)  \
-    X(current_stream) X(exchange_table)
+#define NAMES(X) X(stream) X(strided) X(current) X(handle) X(keepalive) X(packed) X(current_stream) X(exchange_table)
 static struct { NAMES(DECLARE) } names;
 static struct { Py_ssize_t resource, address, type_key, keepalive; } offsets;
-static PyObject *stub_type, *zero;
+static PyObject *stub_type;
 
 // Returns a borrowed reference to what is in one of the __slots__ of an object, or None if it is not set.
 static inline PyObject *member(PyObject *object, Py_ssize_t offset) {
@@ -340,16 +341,14 @@ static int read_config(PyObject *config, Config *out) {
     return fits;
 }
 
-// Finds the configuration for the options grid, block, shared_bytes and elements.
-static Outcome find_config(Stub *stub, Call *call, PyObject *const options[4]) {
-    int is_same = stub->config_key != NULL;
-    for (int i = 0; is_same && i < 4; i++) is_same = PyTuple_GetItem(stub->config_key, i) == options[i];
-    if (is_same) {
+// Finds the configuration for the fields of a `LaunchOptions`.
+static Outcome find_config(Stub *stub, Call *call, PyObject *const options[OPTION_COUNT]) {
+    if (!memcmp(options, stub->config_option, sizeof stub->config_option)) {
         call->config = hold(call, Py_NewRef(stub->config));
         call->packed_config = stub->packed_config;
         return PACKED;
     }
-    PyObject *key = hold(call, tuple_of(options, 4));
+    PyObject *key = hold(call, tuple_of(options, OPTION_COUNT));
     if (!key) return UNUSUAL;
     PyObject *cached = PyDict_GetItemWithError(stub->configs, key);
     if (!cached && PyErr_Occurred()) {  // A list cannot be a key, but it is a valid option.
@@ -361,6 +360,7 @@ static Outcome find_config(Stub *stub, Call *call, PyObject *const options[4]) {
     if (cached) {
         PyObject *old_key = stub->config_key, *old_config = stub->config;
         stub->config_key = Py_NewRef(key);
+        memcpy(stub->config_option, options, sizeof stub->config_option);
         stub->config = Py_NewRef(call->config);
         stub->packed_config = call->packed_config;
         Py_XDECREF(old_key);
@@ -371,13 +371,13 @@ static Outcome find_config(Stub *stub, Call *call, PyObject *const options[4]) {
 
 // Reads the keyword arguments of a one-shot launch, and checks that the context has not been reset.
 static Outcome read_options(Stub *stub, Call *call, PyObject *const *values, PyObject *keywords) {
-    PyObject *options[4] = {Py_None, Py_None, zero, Py_None}, *stream = Py_None, *strided = Py_False;
+    PyObject *options[OPTION_COUNT], *stream = Py_None, *strided = Py_False;
+    memcpy(options, stub->option_default, sizeof options);
     for (Py_ssize_t i = 0, count = keywords ? PyTuple_Size(keywords) : 0; i < count; i++) {
         PyObject *name = PyTuple_GetItem(keywords, i);
-        if (name == names.grid) options[0] = values[i];
-        else if (name == names.block) options[1] = values[i];
-        else if (name == names.shared_bytes) options[2] = values[i];
-        else if (name == names.elements) options[3] = values[i];
+        int field = 0;
+        while (field < OPTION_COUNT && name != stub->option_name[field]) field++;
+        if (field < OPTION_COUNT) options[field] = values[i];
         else if (name == names.stream) stream = values[i];
         else if (name == names.strided) strided = values[i];
         else return UNUSUAL;
@@ -451,6 +451,10 @@ static int read_plan(Stub *stub, PyObject *plan) {
     stub->context = (void *)(uintptr_t)context;
     stub->launch_kernel = (int (*)(const Config *, void *, void **, void **))(uintptr_t)launch_address;
     stub->get_context_id = (int (*)(void *, unsigned long long *))(uintptr_t)get_id_address;
+    for (int i = 0; i < OPTION_COUNT; i++) {
+        if (!(stub->option_name[i] = PyTuple_GetItem(stub->option_names, i))) return 0;
+        if (!(stub->option_default[i] = PyTuple_GetItem(stub->option_defaults, i))) return 0;
+    }
 
     stub->slot_count = PyTuple_Size(stub->slots);
     stub->library_count = PyTuple_Size(stub->adapters);
@@ -553,7 +557,7 @@ static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "_accelerator"
 PyMODINIT_FUNC PyInit__accelerator(void) {
 #define INTERN(name) if (!(names.name = PyUnicode_InternFromString(#name))) return NULL;
     NAMES(INTERN)
-    if (!(zero = PyLong_FromLong(0)) || !(stub_type = PyType_FromSpec(&stub_spec))) return NULL;
+    if (!(stub_type = PyType_FromSpec(&stub_spec))) return NULL;
     PyObject *module = PyModule_Create(&definition);
     if (module && (PyModule_AddIntMacro(module, INTERFACE_VERSION) || PyModule_AddIntMacro(module, MAX_SLOTS) ||
                    PyModule_AddIntMacro(module, MAX_BYTES)))

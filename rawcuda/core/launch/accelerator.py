@@ -14,6 +14,7 @@ from typing import Any
 from rawcuda.core.adapters import ADAPTERS, Adapter
 from rawcuda.core.buffer import BUFFER_TYPES, Buffer
 from rawcuda.core.launch.arguments import Slot
+from rawcuda.core.launch.config import LaunchOptions
 from rawcuda.core.launch.launcher import Launch, Launcher
 from rawcuda.core.launch.python_stub import PythonStubs
 from rawcuda.core.lifetime.closeable import Closeable
@@ -21,7 +22,7 @@ from rawcuda.core.lifetime.fast_calls import CALLBACK_THREADS
 from rawcuda.core.lifetime.resource import Resource
 
 # Raise this here and in accelerator.c whenever what they exchange changes, so that a stale build is not used.
-_INTERFACE_VERSION = 1
+_INTERFACE_VERSION = 2
 
 
 class AcceleratedStubs:
@@ -40,7 +41,9 @@ class AcceleratedStubs:
             captures=state.streams.captures,
             callback_threads=CALLBACK_THREADS,
             buffer_types=BUFFER_TYPES,
-            configs=launcher.configs,
+            configs=launcher.limits.configs,
+            option_names=LaunchOptions._fields,
+            option_defaults=tuple(LaunchOptions()),
             configure=launcher.configure_and_cache,
             convert=launcher.arguments.convert,
             resolve=launcher.resolve,

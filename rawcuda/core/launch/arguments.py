@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 from rawcuda.core.adapters import ADAPTERS, adapter_for
 from rawcuda.core.buffer import Buffer
+from rawcuda.core.interop.array_import import import_for_call
 from rawcuda.core.interop.kernel_argument import KernelArgument, Pointee
 from rawcuda.core.launch.parameters import Parameter
 from rawcuda.core.lifetime.resource import Resource
@@ -61,8 +62,7 @@ class ArgumentLayout:
     def __init__(self, module: Resource, name: str, parameters: Sequence[Parameter]) -> None:
         self.signature = f"{name}({', '.join(parameter.text for parameter in parameters)})"
         self._module = module
-        # The driver copies each argument from where the table points, so this layout need not be the
-        # kernel's.
+        # The driver copies each argument from where the table points, so the kernel's own offsets are not used.
         self.slots: list[Slot] = []
         self.nbytes = 0
         for parameter in parameters:
@@ -111,8 +111,6 @@ class ArgumentLayout:
             raise self._argument_error(index, error) from None
 
     def _import(self, index: int, array: Any, job: Submission, is_strided: bool) -> Converted:
-        from rawcuda.core.interop.array_import import import_for_call
-
         slot = self.slots[index]
         try:
             address, layout = region = import_for_call(job, array)
@@ -124,10 +122,9 @@ class ArgumentLayout:
         if layout.order == "F" and not is_strided and not slot.has_warned:
             slot.has_warned = True
             warnings.warn(
-                f"{self._name_of(index)} got {pointee.label} in Fortran order, which is how "
-                "a transposed array looks. "
-                "The kernel reads its memory as it lies. Pass a contiguous copy, or "
-                "strided=True if that is meant",
+                f"{self._name_of(index)} got {pointee.label} in Fortran order, which is how a transposed "
+                "array looks. The kernel reads its memory as it lies. Pass a contiguous copy, or strided=True "
+                "if that is meant",
                 LayoutWarning,
                 stacklevel=stack_level_of_user(),
             )

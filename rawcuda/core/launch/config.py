@@ -28,6 +28,8 @@ class LaunchOptions(NamedTuple):
     elements: int | None = None
     cooperative: bool = False
     cluster: Dimensions | None = None
+    programmatic: bool = False
+    priority: int | None = None
 
 
 class LaunchConfig:
@@ -44,12 +46,14 @@ class LaunchConfig:
         "cooperative",
         "grid",
         "packed",
+        "priority",
+        "programmatic",
         "shared_bytes",
     )
 
-    def __init__(
-        self, grid: Any, block: Any, shared_bytes: int = 0, cooperative: bool = False, cluster: Any = None
-    ) -> None:
+    def __init__(self, options: LaunchOptions) -> None:
+        """The options have a grid and a block, and `elements` is ignored."""
+        grid, block, shared_bytes = options[:3]
         try:
             sizes = _SIZES.unpack(_SIZES.pack(*three_lengths(grid), *three_lengths(block), shared_bytes))
         except (struct.error, OverflowError, TypeError, ValueError):
@@ -60,8 +64,9 @@ class LaunchConfig:
         self.grid: tuple[int, ...] = sizes[:3]
         self.block: tuple[int, ...] = sizes[3:6]
         self.shared_bytes: int = sizes[6]
-        self.cooperative = bool(cooperative)
-        self.cluster = None if cluster is None else _cluster_lengths(cluster)
+        self.cooperative, self.programmatic = bool(options.cooperative), bool(options.programmatic)
+        self.cluster = None if options.cluster is None else cluster_lengths(options.cluster)
+        self.priority = None if options.priority is None else _checked_priority(options.priority)
         self._attributes = self._make_attributes()
         self.by_stream: dict[int, bytes] = {}  # This caches `packed_for`, and the Python stub reads it.
         self.packed = self._pack(0)  # The accelerator copies this, and fills in the stream.
@@ -93,6 +98,12 @@ class LaunchConfig:
             chosen.append(raw.CUlaunchAttribute(raw.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION))
             size = chosen[-1].value.clusterDim
             size.x, size.y, size.z = self.cluster
+        if self.programmatic:
+            chosen.append(raw.CUlaunchAttribute(raw.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION))
+            chosen[-1].value.programmaticStreamSerializationAllowed = 1
+        if self.priority is not None:
+            chosen.append(raw.CUlaunchAttribute(raw.CU_LAUNCH_ATTRIBUTE_PRIORITY))
+            chosen[-1].value.priority = self.priority
         return (raw.CUlaunchAttribute * len(chosen))(*chosen) if chosen else None
 
 
@@ -105,8 +116,15 @@ def three_lengths(lengths: Any) -> tuple[int, ...]:
     return (*lengths, 1, 1)[:3]
 
 
-def _cluster_lengths(cluster: Any) -> tuple[int, ...]:
+def cluster_lengths(cluster: Any) -> tuple[int, ...]:
+    """Return a `cluster=` option as three lengths. Raises ArgumentError for a value of the wrong type."""
     try:
         return struct.unpack("3I", struct.pack("3I", *three_lengths(cluster)))
     except (struct.error, TypeError, ValueError):
         raise ArgumentError(f"cluster takes one to three positive integers, got {cluster!r}") from None
+
+
+def _checked_priority(priority: Any) -> int:
+    if not hasattr(priority, "__index__") or not -(2**31) <= priority < 2**31:
+        raise ArgumentError(f"priority takes an integer, of which a lower one runs sooner; got {priority!r}")
+    return int(priority)

@@ -12,12 +12,13 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 from rawcuda import raw
-from rawcuda.core.launch.config import Dimensions, LaunchConfig, LaunchOptions, three_lengths
+from rawcuda.core.launch.config import Dimensions, LaunchConfig, LaunchOptions, cluster_lengths, three_lengths
 from rawcuda.core.loading.loaded_module import LoadedModule
 from rawcuda.errors import ArgumentError, ImageError
 from rawcuda.raw.calls import refusal
 
 _WARP_SIZE = 32
+_MAX_PORTABLE_CLUSTER = 8  # Every device with clusters can run one of this many blocks.
 
 
 class _Bounds(NamedTuple):
@@ -40,12 +41,22 @@ class KernelLimits:
         self._required_block = three_lengths(required_block) if required_block else None
         self._best_blocks: dict[int, int] = {}
         self._shared_bytes_allowed = 0
+        # The launch stubs keep the configurations that have been checked here, by the values of their options.
+        self.configs: dict[tuple[object, ...], LaunchConfig] = {}
 
     def attribute(self, code: int) -> int:
         """Return one `CU_FUNC_ATTRIBUTE_*`."""
         with self._module.activated() as cu:
             cu.cuFuncGetAttribute(value := c_int(), code, self._function)
         return value.value
+
+    def set_attribute(self, code: int, value: int) -> None:
+        """Set one `CU_FUNC_ATTRIBUTE_*`, and forget the limits that may depend on it."""
+        with self._module.activated() as cu:
+            cu.cuFuncSetAttribute(self._function, code, value)
+        vars(self).pop("_bounds", None)
+        self._best_blocks, self._shared_bytes_allowed = {}, 0
+        self.configs.clear()
 
     def configure(self, options: LaunchOptions) -> LaunchConfig | None:
         """Return the configuration that the options ask for, or None if they ask for no elements."""
@@ -60,15 +71,19 @@ class KernelLimits:
             if block is None:
                 whole_warps = elements + -elements % _WARP_SIZE
                 block = self._required_block or min(self.best_block(options.shared_bytes), whole_warps)
-            threads = block if type(block) is int else LaunchConfig(1, block).threads_per_block
-            grid = -(-elements // max(threads, 1))
-        return LaunchConfig(grid, block, options.shared_bytes, options.cooperative, options.cluster)
+            threads = block if type(block) is int else LaunchConfig(LaunchOptions(1, block)).threads_per_block
+            cluster = self._bounds.cluster if options.cluster is None else cluster_lengths(options.cluster)
+            width = max(cluster[0], 1) if cluster else 1
+            grid = -(-elements // (max(threads, 1) * width)) * width
+        return LaunchConfig(options._replace(grid=grid, block=block))
 
     def find_violation(self, config: LaunchConfig) -> str | None:
         """Say what a launch asks for that the kernel or the device cannot give, or return None."""
         if problem := self._find_size_violation(config):
             return problem
         cluster = config.cluster or self._bounds.cluster
+        if self._bounds.cluster not in (None, cluster):
+            return f"it requires cluster={self._bounds.cluster}, got {cluster}"
         if cluster and (0 in cluster or any(map(operator.mod, config.grid, cluster))):
             return f"the grid {config.grid} is no whole number of clusters of {cluster}"
         if not config.shared_bytes and self._needs_dynamic_shared_memory:
@@ -90,7 +105,7 @@ class KernelLimits:
         if self._bounds.needs_cluster and not cluster:
             raise refusal("the kernel must be launched with cluster=", raw.CUDA_ERROR_INVALID_CLUSTER_SIZE)
         if cluster:
-            fitting = self.max_active_clusters(config) * math.prod(cluster)
+            fitting = self._max_active_clusters(config, cluster) * math.prod(cluster)
         elif config.cooperative:
             processors = state.device_attribute(raw.CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)
             fitting = self.occupancy(config.block, config.shared_bytes) * processors
@@ -101,19 +116,14 @@ class KernelLimits:
                 raw.CUDA_ERROR_COOPERATIVE_LAUNCH_TOO_LARGE,
             )
 
-    def max_active_clusters(self, config: LaunchConfig) -> int:
-        """Return how many clusters can run at once.
-
-        Raises CudaError for a cluster size that cannot run at all.
-        """
-        if not self._module.state.device_attribute(raw.CU_DEVICE_ATTRIBUTE_CLUSTER_LAUNCH):
-            message = f"CUDA_ERROR_NOT_SUPPORTED: {self._module.state.device.name} cannot launch clusters"
-            raise refusal(message, raw.CUDA_ERROR_NOT_SUPPORTED)
-        plain = LaunchConfig(config.grid, config.block, config.shared_bytes, cluster=config.cluster)
-        with self._module.activated() as cu:
-            packed = raw.CUlaunchConfig.from_buffer_copy(plain.packed)
-            cu.cuOccupancyMaxActiveClusters(count := c_int(), self._function, packed)
-        return count.value
+    def cluster_occupancy(self, block: Dimensions, cluster: Dimensions | None, shared_bytes: int) -> int:
+        """Return how many clusters of such blocks the whole device can run at once."""
+        self._checked(block, shared_bytes)
+        lengths = self._bounds.cluster if cluster is None else cluster_lengths(cluster)
+        if not lengths or 0 in lengths:
+            raise ArgumentError(f"cluster takes one to three positive integers, got {cluster!r}")
+        config = LaunchConfig(LaunchOptions(lengths, block, shared_bytes, cluster=cluster))
+        return self._max_active_clusters(config, lengths)
 
     def occupancy(self, block: Dimensions, shared_bytes: int) -> int:
         """Return how many such blocks each multiprocessor can run at once."""
@@ -141,9 +151,8 @@ class KernelLimits:
     def describe_resources(self) -> str:
         return (
             f"each thread takes {self.attribute(raw.CU_FUNC_ATTRIBUTE_NUM_REGS)} registers and "
-            f"{self.attribute(raw.CU_FUNC_ATTRIBUTE_LOCAL_SIZE_BYTES):,} bytes of "
-            "local memory, and each block "
-            f"{self.attribute(raw.CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES):,} bytes of static shared memory"
+            f"{self.attribute(raw.CU_FUNC_ATTRIBUTE_LOCAL_SIZE_BYTES):,} bytes of local memory, and each "
+            f"block {self.attribute(raw.CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES):,} bytes of static shared memory"
         )
 
     @cached_property
@@ -177,10 +186,29 @@ class KernelLimits:
 
         try:
             return needs_dynamic_shared_memory(kernel, description)
-        except (
-            ImageError
-        ):  # The driver has accepted this PTX, so syntax that rawcuda does not know is no error.
-            return False
+        except ImageError:
+            return False  # The driver has accepted this PTX, so syntax that rawcuda does not know is no error.
+
+    def _max_active_clusters(self, config: LaunchConfig, cluster: tuple[int, ...]) -> int:
+        """Return how many clusters can run at once. Raises CudaError for a size that cannot run at all."""
+        state, blocks = self._module.state, math.prod(cluster)
+        if not state.device_attribute(raw.CU_DEVICE_ATTRIBUTE_CLUSTER_LAUNCH):
+            message = f"CUDA_ERROR_NOT_SUPPORTED: clusters need sm_90, and {state.device.name} cannot launch them"
+            raise refusal(message, raw.CUDA_ERROR_NOT_SUPPORTED)
+        plain = LaunchConfig(LaunchOptions(cluster, config.block, config.shared_bytes, cluster=config.cluster))
+        packed, count = raw.CUlaunchConfig.from_buffer_copy(plain.packed), c_int()
+        with self._module.activated() as cu:
+            if blocks > _MAX_PORTABLE_CLUSTER:
+                cu.cuFuncSetAttribute(self._function, raw.CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED, 1)
+                cu.cuOccupancyMaxPotentialClusterSize(count, self._function, packed)
+                if blocks > count.value:
+                    raise refusal(
+                        f"CUDA_ERROR_INVALID_CLUSTER_SIZE: on {state.device.name} a cluster holds at most "
+                        f"{count.value} such blocks, got {blocks}",
+                        raw.CUDA_ERROR_INVALID_CLUSTER_SIZE,
+                    )
+            cu.cuOccupancyMaxActiveClusters(count, self._function, packed)
+        return count.value
 
     def _find_size_violation(self, config: LaunchConfig) -> str | None:
         bounds = self._bounds
@@ -205,7 +233,7 @@ class KernelLimits:
 
     def _checked(self, block: Any, shared_bytes: int) -> LaunchConfig:
         """Check the block of an occupancy query, and give the kernel the shared memory that it asks about."""
-        config = LaunchConfig(1, block, shared_bytes)
+        config = LaunchConfig(LaunchOptions(1, block, shared_bytes))
         if problem := self._find_size_violation(config):
             raise ArgumentError(f"invalid block size or shared memory for this kernel: {problem}")
         self.opt_in_shared_memory(config.shared_bytes)

@@ -13,16 +13,19 @@ from typing import Any, NamedTuple
 
 from rawcuda import raw
 from rawcuda.core.adapters import Adapter
+from rawcuda.core.interop.array_import import use_library_arrays
 from rawcuda.core.launch.arguments import ArgumentLayout
 from rawcuda.core.launch.config import LaunchConfig, LaunchOptions
 from rawcuda.core.launch.kernel_limits import KernelLimits
 from rawcuda.core.lifetime.fast_calls import as_param
 from rawcuda.core.loading.loaded_module import LoadedModule
+from rawcuda.core.ordering.permanent_streams import PermanentStreams
 from rawcuda.core.ordering.streams import (
     CURRENT,
     LibraryStream,
     OwnStream,
     StreamLike,
+    StreamObject,
     StreamTarget,
     is_current,
     resolve_stream,
@@ -75,8 +78,7 @@ class Launcher:
         self.module, self.function, self.arguments, self.limits = module, function, arguments, limits
         self.state = module.state
         self.own_stream = module.state.part(OwnStream)
-        # This maps (grid, block, shared_bytes, elements) to a configuration that has been checked.
-        self.configs: dict[tuple[object, ...], LaunchConfig] = {}
+        self._permanent_streams = module.state.part(PermanentStreams)
 
     def prepare(self, *, stream: StreamLike = None, strided: bool = False, **options: Any) -> Launch:
         """Check the options of a launch."""
@@ -95,7 +97,11 @@ class Launcher:
 
     def resolve(self, stream: StreamLike) -> StreamTarget | None:
         """Return the target of a `stream=` argument, or None if it depends on the launch's arguments."""
-        return None if is_current(stream) else resolve_stream(self.module, stream)
+        if stream is None or isinstance(stream, StreamObject):
+            return resolve_stream(self.module, stream)
+        if is_current(stream):
+            return None
+        return self._permanent_streams.find(self.module, stream) or resolve_stream(self.module, stream)
 
     def configure(self, options: LaunchOptions) -> LaunchConfig | None:
         """Return a configuration that the driver will accept, or None for a launch over no elements."""
@@ -111,16 +117,16 @@ class Launcher:
             raise self._launch_error(config, error) from None
         return config
 
-    def configure_and_cache(
-        self, grid: Any, block: Any, shared_bytes: Any, elements: Any
-    ) -> LaunchConfig | None:
-        """Call `configure` for a stub, and remember the result if the options cannot change."""
-        key = grid, block, shared_bytes, elements
-        config = self.configure(LaunchOptions(*key))
-        if config is not None and all(map(_is_immutable, key)):
-            if len(self.configs) >= _MAX_CACHED_CONFIGS:
-                self.configs.clear()
-            self.configs[key] = config
+    def configure_and_cache(self, *options: Any) -> LaunchConfig | None:
+        """Call `configure` for a stub, and remember the result if the options cannot change.
+
+        The options are the first few fields of `LaunchOptions`.
+        """
+        config, configs = self.configure(LaunchOptions(*options)), self.limits.configs
+        if config is not None and all(map(_is_immutable, options)):
+            if len(configs) >= _MAX_CACHED_CONFIGS:
+                configs.clear()
+            configs[options] = config
         return config
 
     def submit(
@@ -131,11 +137,14 @@ class Launcher:
         library: Adapter | None,
         arguments: Sequence[object],
     ) -> None:
-        """Launch with arguments that a stub has packed, if the stream or the arrays need a `Submission`."""
+        """Launch with arguments that a stub has packed, if the stream or the arrays need more than that."""
+        if library and self._permanent_streams.lend(library, arguments, target):
+            self.call(config, target.handle, table)
+            if target.handle not in self.state.streams.busy:
+                self.state.streams.mark_busy(target.handle)
+            return
         with Submission(target, self.module) as job:
             if library:
-                from rawcuda.core.interop.array_import import use_library_arrays
-
                 try:
                     use_library_arrays(job, library, [a for a in arguments if type(a) in library.array_types])
                 except ConversionError as error:
@@ -177,4 +186,4 @@ class Launcher:
 def _is_immutable(option: object) -> bool:
     if type(option) is tuple:
         return all(type(length) is int for length in option)
-    return option is None or type(option) is int
+    return option is None or type(option) in (int, bool)

@@ -17,6 +17,7 @@ from rawcuda import raw
 from rawcuda.core.adapters import ADAPTERS
 from rawcuda.core.buffer import BUFFER_TYPES
 from rawcuda.core.launch.arguments import Slot
+from rawcuda.core.launch.config import LaunchOptions
 from rawcuda.core.launch.launcher import Launch, Launcher
 from rawcuda.core.launch.parameters import Encoding, Parameter
 from rawcuda.core.lifetime.fast_calls import CALLBACK_THREADS, as_param
@@ -85,13 +86,16 @@ def make_one_shot(general):
     return launch
 """
 _ONE_SHOT_OPTIONS = """\
-    if rare or get_context_id(*get_id_arguments) or current_id.value != context_id:
+    if get_context_id(*get_id_arguments) or current_id.value != context_id:
         raise Unusual
     target = own_stream if stream is None else None if stream is CURRENT else resolve(stream)
+    key = grid, block, shared_bytes, elements
+    if rare:
+        key = tuple(LaunchOptions(*key, **rare))
     try:
-        config = configs[grid, block, shared_bytes, elements]
+        config = configs[key]
     except (KeyError, TypeError):
-        if (config := configure(grid, block, shared_bytes, elements)) is None:
+        if (config := configure(*key)) is None:
             raise Unusual
 """
 _FORWARDED = (
@@ -232,12 +236,13 @@ def _namespace(launcher: Launcher) -> dict[str, Any]:
         "CALLBACK_THREADS": CALLBACK_THREADS,
         "CU_STREAM_LEGACY": raw.CU_STREAM_LEGACY,
         "CURRENT": CURRENT,
+        "LaunchOptions": LaunchOptions,
         "MISSING": _MISSING,
         "PACKING_ERRORS": (struct.error, OverflowError),
         "Unusual": _Unusual,
         "busy": state.streams.busy,
         "captures": state.streams.captures,
-        "configs": launcher.configs,
+        "configs": launcher.limits.configs,
         "configure": launcher.configure_and_cache,
         "context_id": state.id,
         "convert": arguments.convert,
