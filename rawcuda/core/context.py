@@ -9,6 +9,8 @@ from ctypes import c_size_t
 from functools import partial
 from typing import TYPE_CHECKING, Any, Self
 
+import numpy as np
+
 from rawcuda import raw
 from rawcuda.core.buffer import Buffer, as_buffer, buffer_over
 from rawcuda.core.device import Device, api_of, as_device, devices, primary_handle
@@ -31,7 +33,7 @@ from rawcuda.core.resident import Resident
 from rawcuda.core.stream import Stream, create_stream, wrap_stream
 from rawcuda.core.transfer import copy
 from rawcuda.core.transfer.upload import upload
-from rawcuda.core.types.dtypes import Array
+from rawcuda.core.types.dtypes import Array, warn_if_byte_order_is_lost
 from rawcuda.core.types.layout import Layout, Order, ShapeLike
 from rawcuda.core.types.location import exact_address
 from rawcuda.core.types.numbers import error_prefix
@@ -214,9 +216,7 @@ class BaseContext(Closeable[Resource]):
         return Buffer(allocate_managed(self._resource, Layout.packed(shape, dtype, order)))
 
     def create_pool(self, *, stream: StreamLike = None, keep_bytes: int = 1 << 30) -> Pool:
-        """Return a pool that works in a stream's order, and keeps at most about `keep_bytes` of unused
-        memory.
-        """
+        """Return a pool that works in a stream's order, and keeps about `keep_bytes` of unused memory."""
         from rawcuda.core.pool import Pool
 
         return Pool(self._resource, stream, keep_bytes)
@@ -232,14 +232,14 @@ class BaseContext(Closeable[Resource]):
 
     def adopt(self, address: int, shape: ShapeLike, dtype: DTypeLike, *, order: Order = "C") -> Buffer:
         """Take over memory from `cuMemAlloc` or `cudaMalloc`. The buffer will free it."""
-        layout = Layout.packed(shape, dtype, order)
+        layout = _layout_of_existing(shape, dtype, order)
         return Buffer(external.adopt(self._resource, exact_address(address), layout))
 
     def wrap(
         self, address: int, shape: ShapeLike, dtype: DTypeLike, *, owner: object, order: Order = "C"
     ) -> Buffer:
         """Use memory that `owner` will free, and keep `owner` alive for as long as the memory is in use."""
-        layout = Layout.packed(shape, dtype, order)
+        layout = _layout_of_existing(shape, dtype, order)
         return Buffer(external.wrap(self._resource, exact_address(address), layout, owner))
 
     def borrow(self, address: int, shape: ShapeLike, dtype: DTypeLike, *, order: Order = "C") -> Buffer:
@@ -305,9 +305,7 @@ class BaseContext(Closeable[Resource]):
         return wrap_stream(self._resource, stream)
 
     def capture(self) -> AbstractContextManager[Graph]:
-        """Record what this thread queues on the context's own stream in a `with` block, instead of running
-        it.
-        """
+        """In a `with` block, record this thread's work on the context's own stream instead of running it."""
         from rawcuda.core.graph import capture
 
         return capture(self._resource)
@@ -323,3 +321,10 @@ class BaseContext(Closeable[Resource]):
 
     def _summary(self) -> str:
         return f"{self._resource.state.id} on device {self.device.ordinal}"
+
+
+def _layout_of_existing(shape: ShapeLike, dtype: DTypeLike, order: Order) -> Layout:
+    """Return the layout of memory that already holds data, whose bytes rawcuda cannot swap."""
+    layout = Layout.packed(shape, dtype, order)
+    warn_if_byte_order_is_lost(dtype, np.dtype(np.uint8))
+    return layout

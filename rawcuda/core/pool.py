@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+from functools import partial
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from rawcuda import raw
@@ -10,9 +11,11 @@ from rawcuda.core.buffer import Buffer
 from rawcuda.core.lifetime.closeable import Closeable
 from rawcuda.core.lifetime.resource import Resource
 from rawcuda.core.memory.allocation import type_key_for
-from rawcuda.core.memory.pool_blocks import FreeList
+from rawcuda.core.memory.pool_blocks import FreeList, PoolBlocks
+from rawcuda.core.memory.pool_heap import size_class
 from rawcuda.core.memory.pool_resource import PooledAllocation, PoolResource
 from rawcuda.core.ordering.streams import BorrowedStream, StreamLike, resolve_stream
+from rawcuda.core.transfer.host_source import convert_in_order
 from rawcuda.core.transfer.upload import filled, host_content
 from rawcuda.core.types.layout import Layout, ShapeLike, checked_size
 from rawcuda.errors import ArgumentError, DriverError
@@ -20,12 +23,34 @@ from rawcuda.errors import ArgumentError, DriverError
 if TYPE_CHECKING:
     from numpy.typing import DTypeLike
 
-# This is what an allocation needs for one shape and dtype: the layout, the type key, and where to find a
-# block.
-_Recipe: TypeAlias = tuple[Layout, object, FreeList]
+# An allocation needs its layout, its size in bytes, and the free list of its size class.
+_Plan: TypeAlias = tuple[Layout, int, FreeList]
 
-_MAX_RECIPES = 1 << 14
-_BLOCK_ALIGNMENT = 256  # The driver aligns every block at least this well.
+_MAX_PLANS = 512
+_BLOCK_ALIGNMENT = 256  # Every block is aligned at least this well.
+
+
+class _Element:
+    """What a pool has worked out for one dtype, and for the shapes that were last used with it."""
+
+    __slots__ = ("_blocks", "_layout", "plans", "type_key")
+
+    def __init__(self, blocks: PoolBlocks, dtype: DTypeLike) -> None:
+        self._blocks, self._layout = blocks, Layout.packed((), dtype)
+        self.type_key = type_key_for(blocks.state, _BLOCK_ALIGNMENT, self._layout.dtype, is_addressable=True)
+        self.plans: dict[Any, _Plan] = {}
+
+    def new_plan(self, shape: Any) -> _Plan:
+        layout, plans = self._layout.repeated(shape), self.plans
+        nbytes = layout.shape[0] * layout.strides[0] if layout.shape else layout.nbytes
+        try:
+            plan = layout, nbytes, self._blocks.free_lists[size_class(nbytes)]
+        except IndexError:
+            plan = layout, nbytes, self._blocks.free_list(size_class(checked_size(layout)))
+        if len(plans) >= _MAX_PLANS:
+            plans.clear()
+        plans[shape] = plan
+        return plan
 
 
 class Pool(Closeable[PoolResource]):
@@ -35,7 +60,7 @@ class Pool(Closeable[PoolResource]):
     stream must therefore be ordered, with `Stream.wait`, after its allocation and before that moment.
     """
 
-    __slots__ = ("_captures", "_elements", "_recipes")
+    __slots__ = ("_captures", "_elements", "_spare")
 
     def __init__(self, context: Resource, stream: StreamLike, keep_bytes: int) -> None:
         state, target = context.state, resolve_stream(context, stream)
@@ -48,9 +73,8 @@ class Pool(Closeable[PoolResource]):
         if not state.device_attribute(raw.CU_DEVICE_ATTRIBUTE_MEMORY_POOLS_SUPPORTED):
             raise DriverError(f"{state.device.name} has no memory pools with this driver")
         self._resource = PoolResource(context, target, keep_bytes)
-        self._captures = state.streams.captures
-        self._recipes: dict[tuple[Any, Any], _Recipe] = {}
-        self._elements: dict[Any, tuple[Layout, object]] = {}  # This has each dtype's layout and type key.
+        self._captures, self._spare = state.streams.captures, self._resource.blocks.spare
+        self._elements: dict[Any, _Element] = {}
 
     @property
     def handle(self) -> int:
@@ -58,28 +82,47 @@ class Pool(Closeable[PoolResource]):
         self._acquire_lease()
         return self._resource.blocks.handle
 
+    @property
+    def used_bytes(self) -> int:
+        """The memory that live buffers take, each rounded up to the size of its block."""
+        self._acquire_lease()
+        return self._resource.blocks.used_bytes
+
+    @property
+    def reserved_bytes(self) -> int:
+        """The device memory that the pool holds, whether or not a buffer uses it."""
+        with self._resource.activated():
+            return self._resource.blocks.reserved_bytes()
+
     def alloc(self, shape: ShapeLike, dtype: DTypeLike) -> Buffer:
         """Return a buffer of undefined content, in C order."""
         pool = self._resource
         if self._captures:
             pool.state.refuse_in_capture("allocate")
         try:
-            recipe, is_key = self._recipes.get((shape, dtype)), True
-        except TypeError:  # A list cannot be a key, but it is a valid shape or dtype.
-            recipe, is_key = None, False
-        layout, type_key, free_list = recipe or self._new_recipe(shape, dtype, is_key)
+            element = self._elements[dtype]
+        except (KeyError, TypeError):  # A list cannot be a key, but it is a valid dtype or shape.
+            element = self._new_element(dtype)
         try:
-            block = free_list.popitem()[0]
+            layout, nbytes, free_list = element.plans.get(shape) or element.new_plan(shape)
+        except TypeError:
+            layout, nbytes, free_list = element.new_plan(Layout.packed(shape, "u1").shape)
+        try:
+            block = (free_list or self._spare).popitem()[0]
         except KeyError:
-            block = pool.take_block(layout)
-        allocation = PooledAllocation(pool, block, layout, type_key)
+            block = None
+        if block is None or not block.min_bytes <= nbytes <= block.nbytes:
+            if block:
+                self._spare[block] = None
+            block = pool.take_block(layout, nbytes)
+        allocation = PooledAllocation(pool, block, layout, element.type_key)
         if pool.set_usable_bytes:
-            pool.set_usable_bytes(block.address, layout.nbytes or 1, pool.blocks.stream)
+            pool.set_usable_bytes(block.address, nbytes or 1, pool.blocks.stream)
         return Buffer(allocation)
 
     def upload(self, array: object, dtype: DTypeLike | None = None) -> Buffer:
         """Return a buffer with a copy of a host array. Python numbers and lists need a `dtype`."""
-        content = host_content(array, dtype)
+        content = convert_in_order(self._resource, array, partial(host_content, dtype=dtype))
         buffer = self.alloc(content.shape, content.dtype)
         filled(buffer._resource, content)
         return buffer
@@ -89,22 +132,11 @@ class Pool(Closeable[PoolResource]):
         self._acquire_lease()
         self._resource.release_unused()
 
-    def _new_recipe(self, shape: Any, dtype: Any, is_key: bool) -> _Recipe:
-        pool = self._resource
-        try:
-            element, type_key = self._elements[dtype]
-        except (KeyError, TypeError):
-            element = Layout.packed((), dtype)
-            type_key = type_key_for(pool.state, _BLOCK_ALIGNMENT, element.dtype, is_addressable=True)
-            with contextlib.suppress(TypeError):
-                self._elements[dtype] = element, type_key
-        layout = element.repeated(shape)
-        recipe = layout, type_key, pool.free_list_for(checked_size(layout))
-        if len(self._recipes) >= _MAX_RECIPES:
-            self._recipes.clear()
-        if is_key:
-            self._recipes[shape, dtype] = recipe
-        return recipe
+    def _new_element(self, dtype: Any) -> _Element:
+        element = _Element(self._resource.blocks, dtype)
+        with contextlib.suppress(TypeError):
+            self._elements[dtype] = element
+        return element
 
     def _summary(self) -> str:
         return f"{self._resource.blocks.handle:#x}"

@@ -1,5 +1,6 @@
 """Sizes, shared memory, cooperation, clusters, tensor maps and callbacks."""
 
+import contextlib
 import ctypes
 import threading
 from functools import partial
@@ -64,6 +65,7 @@ def test_shared_memory_past_48_kib_needs_no_asking(ctx):
         ({"block": 1}, "got grid=None"),
         ({"grid": 3, "block": 1, "cluster": 2.5}, "cluster takes one to three positive integers"),
         ({"grid": 1, "block": 1, "n": 5}, "a launch has no option 'n'"),
+        ({"grid": 1, "block": 1, "priority": "high"}, "priority takes an integer"),
     ],
 )
 def test_bad_options(kernels, options, message):
@@ -107,6 +109,87 @@ def test_a_cluster_launch(ctx, kernels):
     assert out.download().tolist() == [0, 1] * 4
     with refused(rawcuda.ArgumentError, "the grid (7, 1, 1) is no whole number of clusters of (2, 1, 1)"):
         once(kernels["rank_in_cluster"], out, grid=7, cluster=2)
+
+
+@only_gpu
+def test_clusters_of_16_and_their_occupancy(ctx, kernels):
+    kernel, out = kernels["rank_in_cluster"], ctx.zeros(32, np.uint32)
+    kernel.launch(out, elements=17, block=1, cluster=16)  # The grid is rounded up to two clusters.
+    assert out.download().tolist() == [*range(16)] * 2
+    blocks = kernel.occupancy(256) * ctx.device.attributes["multiprocessor_count"]
+    assert 0 < 16 * kernel.cluster_occupancy(256, 16) <= 2 * kernel.cluster_occupancy(256, 2) <= blocks
+    with refused(rawcuda.CudaError, "a cluster holds at most 16 such blocks, got 32"):
+        once(kernel, out, grid=32, cluster=32)
+    with refused(rawcuda.ArgumentError, "cluster takes one to three positive integers, got None"):
+        kernel.cluster_occupancy(256)
+
+
+@only_gpu
+def test_a_kernel_that_requires_a_cluster(ctx, kernels):
+    body = "(.param .u64 p) .reqnctapercluster 4 { .reg .b64 a; .reg .b32 n; ld.param.u64 a, [p];"
+    body += "mov.u32 n, %nctaid.x; st.u32 [a], n; ret; }"
+    kernel = ctx.load(f"{HEADER.replace('sm_50', 'sm_90')}.entry k{body}".encode()).kernels["k"]
+    kernel.launch(out := ctx.alloc(8, np.uint32), elements=5 * 32, block=32)
+    assert (out.download()[0], kernel.cluster_occupancy(32) > 0) == (8, True)
+    with refused(rawcuda.ArgumentError, "it requires cluster=(4, 1, 1), got (2, 1, 1)"):
+        once(kernel, out, grid=4, cluster=2)
+
+    ranks = kernels["rank_in_cluster"]
+    for axis, length in [("width", 2), ("height", 1), ("depth", 1)]:
+        ranks.attributes[f"required_cluster_{axis}"] = length
+    ranks.launch(out, elements=7, block=1)
+    assert out.download().tolist() == [0, 1] * 4
+
+
+def test_writable_attributes(ctx, kernels):
+    kernel, out = kernels["through_shared"], ctx.alloc(1, np.int32)
+    kernel.attributes["preferred_shared_memory_carveout"] = 50
+    assert kernel.attributes["preferred_shared_memory_carveout"] == 50
+    for _ in range(2):  # A launch opts in again to the shared memory that it needs.
+        once(kernel, out, 16000, shared_bytes=65536)
+        kernel.attributes["max_dynamic_shared_size_bytes"] = 100
+    assert out.download() == 16000
+    for name, value, kind, message in [
+        ("num_regs", 8, rawcuda.ArgumentError, "num_regs is read-only"),
+        ("preferred_shared_memory_carveout", 0.5, rawcuda.ArgumentError, "takes a percentage"),
+        ("preferred_shared_memory_carveout", 101, rawcuda.CudaError, "takes a percentage"),
+        ("preferred_shared_memory_carve_out", 1, rawcuda.SymbolError, "did you mean"),
+    ]:
+        with refused(kind, message):
+            kernel.attributes[name] = value
+
+
+def test_priority_and_programmatic_launches_give_the_same_result(ctx, kernels):
+    out = ctx.zeros(6, np.int32)
+    for _ in range(2):
+        kernels["iota"].launch(out[:3], 3, elements=3, priority=-1)
+        kernels["iota"].launch(out[3:], 3, elements=3, programmatic=True)
+    assert out.download().tolist() == [0, 1, 2] * 2
+
+
+@only_gpu
+def test_a_priority_reaches_the_driver(cu, ctx, kernels):
+    last, value = ctypes.POINTER(raw.CUgraphNode)(), raw.CUlaunchAttributeValue()
+    with ctx.capture() as graph:
+        once(kernels["iota"], None, 0, priority=-2)
+        cu.cuStreamGetCaptureInfo_v11030(graph.stream.handle, ctypes.c_int(), None, None, last, ctypes.c_size_t())
+        cu.cuGraphKernelNodeGetAttribute(last[0], raw.CU_LAUNCH_ATTRIBUTE_PRIORITY, value)
+    assert value.priority == -2
+
+
+@only_gpu
+@pytest.mark.parametrize("in_graph", [False, True])
+def test_a_programmatic_launch_overlaps_the_kernel_before_it(ctx, kernels, in_graph):
+    lead, follow, cells = kernels["lead"], kernels["follow"], ctx.zeros(3, np.int32)
+    once(follow, cells)  # Loading a kernel later could wait for the device.
+    for programmatic in (False, True):
+        cells.fill(0)
+        with ctx.capture() if in_graph else contextlib.nullcontext() as graph:
+            once(lead, cells)
+            once(follow, cells, programmatic=programmatic)
+        if graph:
+            graph.launch()
+        assert cells.download().tolist() == [1, 1 + programmatic, 1 + programmatic]
 
 
 @only_gpu

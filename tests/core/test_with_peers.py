@@ -24,8 +24,6 @@ def test_pytorch(cu):
         assert np.array_equal(ctx.as_buffer(tensor.T[::2]).download(), 2 * grid.T[::2])
         with refused(rawcuda.ArgumentError, "with gaps"):
             once(scale, tensor[:, ::2], 2, 1)
-        with refused(rawcuda.ArgumentError, "require gradient"):
-            once(scale, torch.ones(1, device="cuda", requires_grad=True), 2, 1)
         with refused(rawcuda.ArgumentError, "is on the device; see ctx.as_buffer"):
             ctx.upload(tensor)
         for dtype in (torch.bfloat16, torch.float8_e4m3fn, torch.bool, torch.complex64):

@@ -14,6 +14,19 @@ __global__ void through_shared(int* out, int last) {
 
 __global__ void rank_in_cluster(unsigned* out) { asm("mov.u32 %0, %%cluster_ctarank;" : "=r"(out[blockIdx.x])); }
 
+// Lets the next kernel start, and waits a while for a sign of it. It then stores 2 if there was one, or else 1.
+__global__ void lead(volatile int* cells) {
+    asm volatile("griddepcontrol.launch_dependents;");
+    for (int i = 0; i < 200000 && !cells[0]; ++i) {}
+    cells[1] = 1 + cells[0];
+}
+
+__global__ void follow(volatile int* cells) {
+    cells[0] = 1;
+    asm volatile("griddepcontrol.wait;");
+    cells[2] = cells[1];
+}
+
 struct alignas(64) TensorMap { char bytes[128]; };
 
 // Has the tensor memory accelerator fetch a tile of 4 x 8 values.

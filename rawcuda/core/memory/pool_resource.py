@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import weakref
 from collections.abc import Iterable
 from ctypes import byref, c_uint64
@@ -14,7 +13,8 @@ from rawcuda.core.lifetime.resource import Resource
 from rawcuda.core.lifetime.synchronize import refuse_if_capturing, wait_for_stream
 from rawcuda.core.memory.allocation import Allocation
 from rawcuda.core.memory.device_memory import retry_after_oom
-from rawcuda.core.memory.pool_blocks import FreeList, PoolBlock, PoolBlocks, size_class
+from rawcuda.core.memory.pool_blocks import PoolBlock, PoolBlocks
+from rawcuda.core.memory.pool_heap import class_bytes, size_class
 from rawcuda.core.ordering.streams import StreamTarget
 from rawcuda.core.types.layout import Layout
 from rawcuda.errors import OutOfMemoryError
@@ -66,28 +66,19 @@ class PoolResource(Resource):
             threshold = byref(c_uint64(keep_bytes))
             cu.cuMemPoolSetAttribute(self.blocks.handle, raw.CU_MEMPOOL_ATTR_RELEASE_THRESHOLD, threshold)
 
-    def free_list_for(self, nbytes: int) -> FreeList:
-        """Return the free list of the blocks that serve a buffer of this size."""
-        block_bytes = size_class(nbytes)
-        free_list = self.blocks.free_lists.get(block_bytes)
-        return self.blocks.free_list(block_bytes) if free_list is None else free_list
-
-    def take_block(self, layout: Layout) -> PoolBlock:
-        """Return a block for a buffer whose own free list is empty."""
-        state, blocks = self.state, self.blocks
-        block_bytes, exact_bytes = size_class(layout.nbytes), layout.nbytes or 1
-        with contextlib.suppress(KeyError):  # The next class up wastes little, and saves two driver calls.
-            return blocks.free_lists[size_class(block_bytes + 1)].popitem()[0]
+    def take_block(self, layout: Layout, nbytes: int) -> PoolBlock:
+        """Return a block for a buffer that neither its own free list nor the newest block can serve."""
+        state, blocks, number = self.state, self.blocks, size_class(nbytes)
+        if block := blocks.find_block(number):
+            return block
         with self.activated():
             refuse_if_capturing(state, blocks.stream, "allocate from its pool")
             try:
                 if state.capabilities.checks_use_after_free:
-                    return blocks.new_block(exact_bytes, is_reusable=False)
-                return blocks.new_block(block_bytes, is_reusable=True)
+                    return blocks.grow(nbytes or 1, is_reusable=False)
+                return blocks.grow(class_bytes(number), is_reusable=True)
             except OutOfMemoryError:
-                return retry_after_oom(
-                    state, layout, partial(blocks.new_block, exact_bytes, is_reusable=False)
-                )
+                return retry_after_oom(state, layout, partial(blocks.grow, nbytes or 1, is_reusable=False))
             finally:
                 state.streams.mark_busy(blocks.stream)  # The memory is valid only in that stream's order.
 
@@ -104,9 +95,8 @@ class PoolResource(Resource):
             with self.state.activated() as cu:
                 wait_for_stream(self.state, self.blocks.stream)
                 self.blocks.release_unused(keep_bytes=0)
-                cu.cuStreamSynchronize(
-                    self.blocks.stream
-                )  # Only this call tells the driver that the frees are done.
+                # Only this call tells the driver that the frees are done.
+                cu.cuStreamSynchronize(self.blocks.stream)
                 cu.cuMemPoolTrimTo(self.blocks.handle, 0)
             del lease
 
