@@ -34,8 +34,9 @@ def create_environment() -> None:
 
 
 def install(name: str, requirement: str) -> None:
-    """Install a command's requirement, unless that has been done since pyproject.toml last changed."""
-    stamp, wanted = ENVIRONMENT / f"installed-for-{name}", (ROOT / "pyproject.toml").read_bytes()
+    """Install a command's requirement, unless that has been done since the build's inputs changed."""
+    stamp = ENVIRONMENT / f"installed-for-{name}"
+    wanted = b"".join(path.read_bytes() for path in [ROOT / "pyproject.toml", *ROOT.glob("rawcuda/**/*.c")])
     if PYTHON.exists() and stamp.exists() and stamp.read_bytes() == wanted:
         return
     # A working environment is left as it is, because another Python than this one may have made it.

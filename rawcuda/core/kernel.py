@@ -80,7 +80,9 @@ class Kernel(ProcessBound):
         # The stub takes the same arguments, and from now on it stands in for this method.
         if "launch" not in vars(self):
             vars(self)["launch"] = self._stubs.one_shot(f"{self.name}.launch")
-        options = LaunchOptions(grid, block, shared_bytes, elements, cooperative, cluster, programmatic, priority)
+        options = LaunchOptions(
+            grid, block, shared_bytes, elements, cooperative, cluster, programmatic, priority
+        )
         vars(self)["launch"](*args, stream=stream, strided=strided, **options._asdict())
 
     def prepare(
@@ -102,7 +104,9 @@ class Kernel(ProcessBound):
         The options are those of `launch`. Any number of threads may call the function. Unlike `launch`, it
         does not notice that another library has reset the context.
         """
-        options = LaunchOptions(grid, block, shared_bytes, elements, cooperative, cluster, programmatic, priority)
+        options = LaunchOptions(
+            grid, block, shared_bytes, elements, cooperative, cluster, programmatic, priority
+        )
         launch = self._launcher.prepare(stream=stream, strided=strided, **options._asdict())
         if isinstance(launch.target, Resource):
             launch.target.acquire_lease()

@@ -172,7 +172,9 @@ def test_a_priority_reaches_the_driver(cu, ctx, kernels):
     last, value = ctypes.POINTER(raw.CUgraphNode)(), raw.CUlaunchAttributeValue()
     with ctx.capture() as graph:
         once(kernels["iota"], None, 0, priority=-2)
-        cu.cuStreamGetCaptureInfo_v11030(graph.stream.handle, ctypes.c_int(), None, None, last, ctypes.c_size_t())
+        cu.cuStreamGetCaptureInfo_v11030(
+            graph.stream.handle, ctypes.c_int(), None, None, last, ctypes.c_size_t()
+        )
         cu.cuGraphKernelNodeGetAttribute(last[0], raw.CU_LAUNCH_ATTRIBUTE_PRIORITY, value)
     assert value.priority == -2
 

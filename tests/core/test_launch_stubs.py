@@ -35,7 +35,12 @@ TYPES = {
     "void*": ("u64", 8),
     "float4*": ("u64", 8),
 }
-EDGES = [sign * 2**bits + step for bits in (0, 7, 8, 15, 16, 31, 32, 63, 64) for sign in (1, -1) for step in (-1, 0)]
+EDGES = [
+    sign * 2**bits + step
+    for bits in (0, 7, 8, 15, 16, 31, 32, 63, 64)
+    for sign in (1, -1)
+    for step in (-1, 0)
+]
 NUMBERS = st.one_of(
     st.integers(0, 1),
     st.sampled_from(EDGES),

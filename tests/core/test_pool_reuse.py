@@ -55,10 +55,11 @@ def test_the_heap_agrees_with_a_map_of_every_byte(steps):
         if key in taken:
             heap.give_back(taken[key].start, len(taken.pop(key)))
         is_free = [not any(byte in each for each in taken.values()) for byte in range(30)]
-        runs = itertools.groupby(range(30), lambda byte: (is_free[byte], byte // 10))
+        runs = itertools.groupby(range(30), [(free, i // 10) for i, free in enumerate(is_free)].__getitem__)
         fitting = [(len(run), run[0]) for (free, _), g in runs if free and len(run := list(g)) >= nbytes]
         assert heap.free_bytes == sum(is_free)
-        assert (start := heap.take(nbytes)) == min(fitting, default=(0, None))[1]
+        start = heap.take(nbytes)
+        assert start == min(fitting, default=(0, None))[1]
         if start is not None:
             taken[key] = range(start, start + nbytes)
     for each in taken.values():
@@ -132,7 +133,12 @@ def test_growing_sizes_do_not_pile_up(cutting):
 
 @pytest.mark.parametrize(
     ("shape", "dtype", "expected"),
-    [([2, 3], "f4", (2, 3)), (np.array([2]), [("a", "i1")], (2,)), ((), ("i2", (3,)), (3,)), ((4, 0), "u1", (4, 0))],
+    [
+        ([2, 3], "f4", (2, 3)),
+        (np.array([2]), [("a", "i1")], (2,)),
+        ((), ("i2", (3,)), (3,)),
+        ((4, 0), "u1", (4, 0)),
+    ],
 )
 def test_any_spelling_of_a_shape_or_dtype(ctx, shape, dtype, expected):
     pool = ctx.create_pool()
@@ -140,7 +146,8 @@ def test_any_spelling_of_a_shape_or_dtype(ctx, shape, dtype, expected):
 
 
 @pytest.mark.parametrize(
-    ("shape", "message"), [(-1, "no negative"), ([1.5], "a shape is an integer"), ((2**40, 2**40), "more bytes")]
+    ("shape", "message"),
+    [(-1, "no negative"), ([1.5], "a shape is an integer"), ((2**40, 2**40), "more bytes")],
 )
 def test_a_bad_shape(ctx, shape, message):
     with refused(rawcuda.ArgumentError, message):

@@ -74,11 +74,12 @@ def python_calls_in(function):
     return names
 
 
-def test_a_plain_tensor_stays_off_the_general_path(scale, to_device):
+def test_only_the_first_tensor_of_a_dtype_takes_the_general_path(ctx, to_device):
+    scale = ctx.load(ROOT / "ptx/vector.ptx").kernels["scale"].prepare(grid=1, block=4, stream="current")
     tensor = to_device(torch.ones(4))
-    assert "pack" not in python_calls_in(lambda: scale(tensor, 2, 4))
-    assert "pack" in python_calls_in(lambda: pytest.raises(rawcuda.ArgumentError, scale, tensor, 2))
-    assert tensor.tolist() == [2] * 4
+    assert ["pack" in python_calls_in(lambda: scale(tensor, 2, 4)) for _ in range(3)] == [True, False, False]
+    ctx.synchronize()
+    assert tensor.tolist() == [8] * 4
 
 
 def test_tensors_that_require_a_gradient(scale, to_device):

@@ -58,7 +58,9 @@ class Workload:
         self.ctx.synchronize()
         return any(output.download().view(np.int32)[0] == self._last_value for output in self.outputs)
 
-    def loop(self, call: str, arrays: Sequence[object], integer: Any = int, **names: Any) -> Callable[[], None]:
+    def loop(
+        self, call: str, arrays: Sequence[object], integer: Any = int, **names: Any
+    ) -> Callable[[], None]:
         """Return a function that runs the statement `call` for a batch, with `{}` replaced by the arguments.
 
         The arguments are made beforehand, and spelled out in the call as a user would write them.

@@ -55,7 +55,9 @@ def _time(title: str, counts: list[int]) -> Result:
             return lambda: work(next(batches))
 
         candidates = {OURS: ours, CUPY: cupys, f"{CUPY}, bare bytes": cupys_bytes, PYTORCH: pytorchs}
-        seconds = interleaved({name: in_batches(f) for name, f in candidates.items()}, ROUNDS, ctx.synchronize)
+        seconds = interleaved(
+            {name: in_batches(f) for name, f in candidates.items()}, ROUNDS, ctx.synchronize
+        )
     return Result(
         f"Allocating and freeing {title}, median of {ROUNDS} batches of {BATCH}",
         "us",

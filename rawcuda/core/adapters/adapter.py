@@ -70,7 +70,7 @@ class Adapter:
         return None
 
     def record_use(self, array: Any, ordinal: int, stream: object) -> bool:
-        """Ask the library not to reuse an array's memory until a stream has done the work that it has by then.
+        """Ask the library to wait for a stream's work before it reuses an array's memory.
 
         `stream` is the object that the user gave for the stream, or None for one that the default stream
         waits for. Return False if the library cannot promise that, so that the caller holds the array

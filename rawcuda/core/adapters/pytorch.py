@@ -57,7 +57,7 @@ class PyTorchAdapter(Adapter):
                 stream = self._default_streams[ordinal] = self.library.cuda.default_stream(ordinal)
         elif self.permanent_handle(stream) is None:
             return False
-        # record_stream ignores storage that PyTorch's allocator did not make, and such storage cannot be resized.
+        # record_stream ignores storage from another allocator. Only such storage cannot be resized.
         if not array.untyped_storage().resizable():
             return False
         array.record_stream(stream)

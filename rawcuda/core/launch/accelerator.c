@@ -12,7 +12,8 @@
 #include <stdint.h>
 #include <string.h>
 
-enum { INTERFACE_VERSION = 2, MAX_SLOTS = 256, MAX_BYTES = 4096, MAX_ADAPTERS = 4, STREAM_LEGACY = 1 };
+enum { INTERFACE_VERSION = 2, MAX_SLOTS = 256, MAX_BYTES = 4096, MAX_ADAPTERS = 4, MAX_STEPS = 4 };
+enum { STREAM_LEGACY = 1 };
 enum { OPTION_COUNT = 8 };  // This is the number of fields of `LaunchOptions`.
 
 // These are the values of `Encoding` in parameters.py.
@@ -45,21 +46,29 @@ typedef struct {
     int (*current_stream)(int32_t device_type, int32_t device_id, void **out);
 } ExchangeTable;
 
-// The objects in `Slot` and `Library` are borrowed from tuples that the stub holds.
+// The objects in `Probe`, `Library` and `Slot` are borrowed from tuples that the stub holds.
+typedef struct {
+    int step_count, is_call[MAX_STEPS];
+    PyObject *name[MAX_STEPS];
+} Probe;
+
+typedef struct {
+    PyObject *adapter, *array_types;
+    Probe address, dtype, device, is_contiguous, is_lazy;
+    int device_type, has_asked_for_table;
+    const ExchangeTable *table;
+} Library;
+
 typedef struct {
     int encoding, offset, nbytes, takes_pointers;
     long long lowest, highest;
     PyObject *plain_types, *type_keys, *strided_type_keys, *address_masks;
-    PyObject *usual_key;  // This member of `type_keys` was seen last. Nothing is ever removed from that set.
+    // These were seen last. Each is a member of a set from which nothing is ever removed.
+    PyObject *usual_key, *usual_type;
+    Library *usual_library;  // This is the library of `usual_type`, or null if that is a type of buffer.
     uint32_t usual_dtype;  // This is the DLPack dtype that was accepted last, or 0.
     uint64_t usual_mask;
 } Slot;
-
-typedef struct {
-    PyObject *adapter, *array_types, *address, *dtype, *device, *is_contiguous, *is_lazy;
-    int device_type, has_asked_for_table;
-    const ExchangeTable *table;
-} Library;
 
 // A stub holds these attributes of its plan.
 #define PLAN_OBJECTS(X)                                                                                            \
@@ -118,12 +127,11 @@ static inline PyObject *hold(Call *call, PyObject *object) {
 }
 
 // Follows the steps of one of an adapter's probes, and returns a new reference.
-static PyObject *probe(PyObject *steps, PyObject *array) {
+static PyObject *probe(const Probe *steps, PyObject *array) {
     PyObject *value = Py_NewRef(array);
-    for (Py_ssize_t i = 0, count = PyTuple_Size(steps); value && i < count; i++) {
-        PyObject *step = PyTuple_GetItem(steps, i), *name = PyTuple_GetItem(step, 0), *previous = value;
-        int is_call = PyTuple_GetItem(step, 1) == Py_True;
-        value = is_call ? PyObject_CallMethodObjArgs(previous, name, NULL) : PyObject_GetAttr(previous, name);
+    for (int i = 0; value && i < steps->step_count; i++) {
+        PyObject *name = steps->name[i], *previous = value;
+        value = steps->is_call[i] ? PyObject_CallMethodObjArgs(previous, name, NULL) : PyObject_GetAttr(previous, name);
         Py_DECREF(previous);
     }
     return value;
@@ -161,7 +169,7 @@ static int is_contiguous(const Tensor *tensor) {
 
 // Returns the bits that must be zero in an array's address, or -1 if the slot has not accepted its dtype yet.
 static long long address_mask(Stub *stub, Slot *slot, Library *library, PyObject *array) {
-    PyObject *dtype = probe(library->dtype, array);
+    PyObject *dtype = probe(&library->dtype, array);
     if (!dtype) return -1;
     PyObject *mask = PyDict_GetItemWithError(PyTuple_GetItem(slot->address_masks, library - stub->library), dtype);
     Py_DECREF(dtype);
@@ -201,23 +209,31 @@ static Outcome pack_library_array(Stub *stub, Slot *slot, Call *call, Library *l
     } else {
         long long address;
         if ((mask = address_mask(stub, slot, library, array)) < 0) return UNUSUAL;
-        if (take_integer(probe(library->device, array)) != stub->ordinal) return UNUSUAL;
-        if (!call->is_strided && take_integer(probe(library->is_contiguous, array)) != 1) return UNUSUAL;
-        if ((address = take_integer(probe(library->address, array))) < 0) return UNUSUAL;
+        if (take_integer(probe(&library->device, array)) != stub->ordinal) return UNUSUAL;
+        if (!call->is_strided && take_integer(probe(&library->is_contiguous, array)) != 1) return UNUSUAL;
+        if ((address = take_integer(probe(&library->address, array))) < 0) return UNUSUAL;
         *out = (uint64_t)address;
     }
     if (*out & (uint64_t)mask) return UNUSUAL;
-    return library->is_lazy == Py_None || take_integer(probe(library->is_lazy, array)) == 0 ? PACKED : UNUSUAL;
+    return !library->is_lazy.step_count || take_integer(probe(&library->is_lazy, array)) == 0 ? PACKED : UNUSUAL;
 }
 
 static Outcome pack_pointer(Stub *stub, Slot *slot, Call *call, PyObject *value, uint64_t *out) {
     PyObject *type = (PyObject *)Py_TYPE(value);
-    if (PySet_Contains(stub->buffer_types, type) == 1) return pack_buffer(slot, call, value, out);
-    for (Library *library = stub->library; library < stub->library + stub->library_count; library++)
-        if (PySet_Contains(library->array_types, type) == 1)
-            return pack_library_array(stub, slot, call, library, value, out);
-    *out = 0;
-    return value == Py_None ? PACKED : NOT_THIS_KIND;
+    if (type != slot->usual_type) {
+        Library *library = NULL;
+        for (int i = 0; i < stub->library_count; i++)
+            if (PySet_Contains(stub->library[i].array_types, type) == 1) library = &stub->library[i];
+        if (!library && PySet_Contains(stub->buffer_types, type) != 1) {
+            *out = 0;
+            return value == Py_None ? PACKED : NOT_THIS_KIND;
+        }
+        slot->usual_type = type;
+        slot->usual_library = library;
+        slot->usual_dtype = 0;
+    }
+    if (slot->usual_library) return pack_library_array(stub, slot, call, slot->usual_library, value, out);
+    return pack_buffer(slot, call, value, out);
 }
 
 // Each slot has at least 8 bytes, and CUDA's hosts are little-endian, so a narrow integer is stored as a wide one.
@@ -437,6 +453,17 @@ static int read_number(PyObject *plan, const char *name, unsigned long long *out
     return !PyErr_Occurred();
 }
 
+static int read_probe(PyObject *steps, void *address) {
+    Probe *out = address;
+    if ((size_t)(out->step_count = (int)PyTuple_Size(steps)) > MAX_STEPS) {
+        PyErr_SetString(PyExc_ValueError, "a probe has too many steps");
+        return 0;
+    }
+    for (int i = 0; i < out->step_count; i++)
+        if (!PyArg_ParseTuple(PyTuple_GetItem(steps, i), "Up", &out->name[i], &out->is_call[i])) return 0;
+    return 1;
+}
+
 static int read_plan(Stub *stub, PyObject *plan) {
 #define READ(name) if (!(stub->name = PyObject_GetAttrString(plan, #name))) return 0;
     PLAN_OBJECTS(READ)
@@ -472,8 +499,9 @@ static int read_plan(Stub *stub, PyObject *plan) {
     }
     for (Py_ssize_t i = 0; i < stub->library_count; i++) {
         Library *l = &stub->library[i];
-        if (!PyArg_ParseTuple(PyTuple_GetItem(stub->adapters, i), "OOiOOOOO", &l->adapter, &l->array_types,
-                              &l->device_type, &l->address, &l->dtype, &l->device, &l->is_contiguous, &l->is_lazy))
+        if (!PyArg_ParseTuple(PyTuple_GetItem(stub->adapters, i), "OOiO&O&O&O&O&", &l->adapter, &l->array_types,
+                              &l->device_type, read_probe, &l->address, read_probe, &l->dtype, read_probe, &l->device,
+                              read_probe, &l->is_contiguous, read_probe, &l->is_lazy))
             return 0;
     }
     return 1;

@@ -127,7 +127,7 @@ def _describe_adapter(adapter: Adapter) -> tuple[object, ...]:
     probes = (
         tuple((sys.intern(step.removesuffix("()")), step.endswith("()")) for step in probe.split("."))
         if probe
-        else None
+        else ()
         for probe in adapter.probes
     )
     return adapter, adapter.array_types, adapter.dlpack_device_type, *probes

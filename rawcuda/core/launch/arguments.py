@@ -62,7 +62,7 @@ class ArgumentLayout:
     def __init__(self, module: Resource, name: str, parameters: Sequence[Parameter]) -> None:
         self.signature = f"{name}({', '.join(parameter.text for parameter in parameters)})"
         self._module = module
-        # The driver copies each argument from where the table points, so the kernel's own offsets are not used.
+        # The driver copies each argument from where the table points, so these offsets are our own.
         self.slots: list[Slot] = []
         self.nbytes = 0
         for parameter in parameters:
@@ -123,8 +123,8 @@ class ArgumentLayout:
             slot.has_warned = True
             warnings.warn(
                 f"{self._name_of(index)} got {pointee.label} in Fortran order, which is how a transposed "
-                "array looks. The kernel reads its memory as it lies. Pass a contiguous copy, or strided=True "
-                "if that is meant",
+                "array looks. The kernel reads its memory as it lies. Pass a contiguous copy, or "
+                "strided=True if that is meant",
                 LayoutWarning,
                 stacklevel=stack_level_of_user(),
             )

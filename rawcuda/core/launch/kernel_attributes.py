@@ -14,7 +14,7 @@ _CLUSTER_LENGTH = "a number of blocks, unless the kernel was compiled with a clu
 
 # These are the attributes that cuFuncSetAttribute supports, and what each takes.
 _WRITABLE = {
-    "max_dynamic_shared_size_bytes": "at most the device's opt-in limit, less the kernel's static shared memory",
+    "max_dynamic_shared_size_bytes": "at most the device's opt-in limit, less the static shared memory",
     "preferred_shared_memory_carveout": "a percentage, or -1 to leave the choice to the driver",
     "required_cluster_width": _CLUSTER_LENGTH,
     "required_cluster_height": _CLUSTER_LENGTH,
@@ -35,7 +35,9 @@ class KernelAttributes(Attributes):
     def __setitem__(self, name: str, value: Any) -> None:
         code = self._codes[name]
         if name not in _WRITABLE:
-            raise ArgumentError(f"{name} is read-only; a kernel's writable attributes are {', '.join(_WRITABLE)}")
+            raise ArgumentError(
+                f"{name} is read-only; a kernel's writable attributes are {', '.join(_WRITABLE)}"
+            )
         rule = f"{name} takes {_WRITABLE[name]}; got {describe(value)}"
         if not hasattr(value, "__index__") or not -(2**31) <= value < 2**31:
             raise ArgumentError(rule)

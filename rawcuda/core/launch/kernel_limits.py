@@ -41,7 +41,7 @@ class KernelLimits:
         self._required_block = three_lengths(required_block) if required_block else None
         self._best_blocks: dict[int, int] = {}
         self._shared_bytes_allowed = 0
-        # The launch stubs keep the configurations that have been checked here, by the values of their options.
+        # The launch stubs keep checked configurations here, by the values of their options.
         self.configs: dict[tuple[object, ...], LaunchConfig] = {}
 
     def attribute(self, code: int) -> int:
@@ -187,19 +187,27 @@ class KernelLimits:
         try:
             return needs_dynamic_shared_memory(kernel, description)
         except ImageError:
-            return False  # The driver has accepted this PTX, so syntax that rawcuda does not know is no error.
+            return (
+                False  # The driver has accepted this PTX, so syntax that rawcuda does not know is no error.
+            )
 
     def _max_active_clusters(self, config: LaunchConfig, cluster: tuple[int, ...]) -> int:
         """Return how many clusters can run at once. Raises CudaError for a size that cannot run at all."""
         state, blocks = self._module.state, math.prod(cluster)
         if not state.device_attribute(raw.CU_DEVICE_ATTRIBUTE_CLUSTER_LAUNCH):
-            message = f"CUDA_ERROR_NOT_SUPPORTED: clusters need sm_90, and {state.device.name} cannot launch them"
+            message = (
+                f"CUDA_ERROR_NOT_SUPPORTED: clusters need sm_90, and {state.device.name} cannot launch them"
+            )
             raise refusal(message, raw.CUDA_ERROR_NOT_SUPPORTED)
-        plain = LaunchConfig(LaunchOptions(cluster, config.block, config.shared_bytes, cluster=config.cluster))
+        plain = LaunchConfig(
+            LaunchOptions(cluster, config.block, config.shared_bytes, cluster=config.cluster)
+        )
         packed, count = raw.CUlaunchConfig.from_buffer_copy(plain.packed), c_int()
         with self._module.activated() as cu:
             if blocks > _MAX_PORTABLE_CLUSTER:
-                cu.cuFuncSetAttribute(self._function, raw.CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED, 1)
+                cu.cuFuncSetAttribute(
+                    self._function, raw.CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED, 1
+                )
                 cu.cuOccupancyMaxPotentialClusterSize(count, self._function, packed)
                 if blocks > count.value:
                     raise refusal(

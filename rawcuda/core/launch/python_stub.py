@@ -115,14 +115,18 @@ elif kind in array_types{n}:
         (v{i} := a{i}.{probes.address}) & address_masks{i}_{n}[a{i}.{probes.dtype}]
         or a{i}.{probes.device} != ordinal
         or not (strided or a{i}.{probes.is_contiguous}){or_lazy}
-        or (library is not adapter{n} and library is not None)
     ):
         raise Unusual
-    library = adapter{n}
+    if library is not adapter{n}:
+        if library is not None:
+            raise Unusual
+        library = adapter{n}
     {to_bytes}
 """
 _NULL = "elif a{i} is None:\n    v{i} = {null}\n"
-_PLAIN_NUMBER = "{keyword} type(a{i}) in plain_types{i}{in_range}:\n    v{i} = a{i}\n"
+_PLAIN_NUMBER = (
+    "{keyword} (type(a{i}) is {usual} or type(a{i}) in plain_types{i}){in_range}:\n    v{i} = a{i}\n"
+)
 _CONVERSION = "held{i} = convert({i}, a{i}, strided)\nv{i} = decode{i}(held{i}.data)[0]\n"
 
 
@@ -138,12 +142,9 @@ class PythonStubs:
         namespace = _namespace(launcher)
         # This is not cached. Kernels that shared a code object would spoil each other's inline caches.
         exec(compile(_source(launcher.arguments.slots), "<rawcuda launch>", "exec"), namespace)
-        # The functions are taken out. With their globals they would be a cycle, which keeps the module
-        # loaded.
-        self._make_prepared, self._make_one_shot = (
-            namespace.pop("make_prepared"),
-            namespace.pop("make_one_shot"),
-        )
+        # If the functions stayed among their globals, they would be a cycle that keeps the module loaded.
+        self._make_prepared = namespace.pop("make_prepared")
+        self._make_one_shot = namespace.pop("make_one_shot")
 
     def prepared(self, launch: Launch, name: str) -> Callable[..., None]:
         return self._named(
@@ -193,14 +194,16 @@ def _checks(index: int, parameter: Parameter) -> str:
             )
         text += _NULL.format(i=index, null=bytes(8) if is_bytes else 0)
     if not is_bytes:
-        # Packing checks most ranges. But a bool has a whole byte, and a float that is too large becomes
-        # infinity.
+        # Packing checks most ranges, but not that of a bool, and it turns a huge float into infinity.
         in_range = ""
         if parameter.allowed == range(2):
             in_range = f" and 0 <= a{index} <= 1"
         elif parameter.encoding is Encoding.FLOAT and parameter.nbytes == 4:
             in_range = f" and -3.4e38 < float(a{index}) < 3.4e38"
-        text += _PLAIN_NUMBER.format(keyword="elif" if text else "if", i=index, in_range=in_range)
+        usual = "float" if parameter.encoding is Encoding.FLOAT else "int"
+        text += _PLAIN_NUMBER.format(
+            keyword="elif" if text else "if", i=index, usual=usual, in_range=in_range
+        )
     conversion = _CONVERSION.format(i=index)
     return f"{text}else:\n{indent(conversion, ' ' * 4)}" if text else conversion
 

@@ -184,7 +184,10 @@ class PoolBlocks:
     def _classify_newest(self) -> None:
         """Make the newest block one of a size class. If a smaller buffer is using it, it shrinks to fit."""
         for block in list(self._unclassed):
-            lease, user = block.watch(), block.allocation()  # While the lease is held, the block stays in use.
+            lease, user = (
+                block.watch(),
+                block.allocation(),
+            )  # While the lease is held, the block stays in use.
             if lease is None and self.spare.pop(block, block) is block:
                 continue  # Another thread has just taken it.
             self._unclassed.discard(block)

@@ -5,7 +5,9 @@ from __future__ import annotations
 import bisect
 
 _MIN_SHIFT = 9  # The smallest block has 512 bytes.
-_CLASS_BITS = 4  # There are 16 classes for each doubling, so a class is at most 6.25% larger than the one below.
+_CLASS_BITS = (
+    4  # There are 16 classes for each doubling, so a class is at most 6.25% larger than the one below.
+)
 
 
 def size_class(nbytes: int) -> int:

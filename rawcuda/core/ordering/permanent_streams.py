@@ -55,6 +55,8 @@ class PermanentStreams:
         else:
             return False
         for argument in arguments:
-            if type(argument) in library.array_types and not library.record_use(argument, self._ordinal, stream):
+            if type(argument) in library.array_types and not library.record_use(
+                argument, self._ordinal, stream
+            ):
                 return False
         return True
