@@ -62,3 +62,16 @@ def test_a_bad_argument_is_named(options, message):
 def test_an_endless_source_is_refused():
     with refused(rawcuda.Error, "/dev/zero is a device"):
         rawcuda.compile_ptx(Path("/dev/zero"))
+
+
+@pytest.mark.parametrize(("name", "line_end"), [("K.CU", "\n"), ("k.cu", "\r"), ("k.cu", "\r\n")], ids=repr)
+def test_a_source_file_as_editors_save_it(cu, command, name, line_end):
+    lines = [
+        "// A comment ends with its line.",
+        "#define STEP 2",
+        "__global__ void add(int* x) { *x += STEP; }",
+    ]
+    Path(name).write_bytes(line_end.join(lines).encode())
+    assert command("run", name, "add", "zeros:int32:1", "--save", "1=x.npy")[0] == 0
+    assert np.load("x.npy") == [2]
+    assert "add(int*)" in command("inspect", name)[1]
