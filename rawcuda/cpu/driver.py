@@ -10,6 +10,7 @@ from rawcuda import raw
 from rawcuda.cpu import calls, interrupts
 from rawcuda.cpu.calls import contexts, pools
 from rawcuda.cpu.calls.table import Call, with_checks
+from rawcuda.cpu.context import Context
 from rawcuda.cpu.status import StatusError
 from rawcuda.cpu.system import System
 from rawcuda.errors import ArgumentError
@@ -17,26 +18,27 @@ from rawcuda.raw.arguments import declarations, reader
 from rawcuda.raw.capabilities import CAPABILITIES_SYMBOL, DriverCapabilities
 
 _MAX_DEVICES = 64
+_MAX_MULTIPROCESSORS = 256
 
 
 class CpuDriver:
     """A driver whose devices are simulated on the CPU.
 
     `devices` is their number, which defaults to `RAWCUDA_CPU_DEVICES`, or else 1. `memory_bytes` is the
-    capacity of each. Host memory is used only for what is allocated.
+    capacity of each. Host memory is used only for what is allocated. `multiprocessors` is how many each
+    device has, and defaults to `RAWCUDA_CPU_MULTIPROCESSORS`, or else 1.
     """
 
     location = "the CPU driver"
 
-    def __init__(self, *, devices: int | None = None, memory_bytes: int = 4 << 30) -> None:
-        source, count = "devices", str(devices)
-        if devices is None:
-            source, count = "RAWCUDA_CPU_DEVICES", os.environ.get("RAWCUDA_CPU_DEVICES", "").strip() or "1"
-        if not count.isdecimal() or not 1 <= int(count) <= _MAX_DEVICES:
-            raise ArgumentError(f"{source} takes 1 to {_MAX_DEVICES}, got {count}")
+    def __init__(
+        self, *, devices: int | None = None, memory_bytes: int = 4 << 30, multiprocessors: int | None = None
+    ) -> None:
+        devices = _read_count("devices", devices, _MAX_DEVICES)
+        multiprocessors = _read_count("multiprocessors", multiprocessors, _MAX_MULTIPROCESSORS)
         if not isinstance(memory_bytes, int) or memory_bytes < 1:
             raise ArgumentError(f"memory_bytes takes a positive integer, got {memory_bytes!r}")
-        self._system = System(int(count), memory_bytes)
+        self._system = System(devices, memory_bytes, multiprocessors)
 
     def resolve(self, symbol: str, version: int, argtypes: Sequence[Any] | None) -> Callable[..., int] | None:
         """Return the function for a symbol, or None if the API has no such symbol. See `raw.Driver`."""
@@ -47,6 +49,7 @@ class CpuDriver:
                 host_address=self._host_address,
                 wait_for_all_streams=self._wait_for_all_streams,
                 set_usable_bytes=self._set_usable_bytes,
+                describe_running_kernel=self._describe_running_kernel,
             ).report
         declaration = declarations().get((symbol, version))
         if declaration is None:
@@ -86,3 +89,19 @@ class CpuDriver:
     def _set_usable_bytes(self, address: int, nbytes: int, stream: int) -> None:
         # This fails only if the block or the stream is gone, which the next call that uses them reports.
         self._run("set_usable_bytes", pools.set_usable_bytes, address, nbytes, stream)
+
+    def _describe_running_kernel(self) -> str:
+        with self._system.lock:
+            live = [target for target in self._system.objects.values() if isinstance(target, Context)]
+            return "; ".join(describe() for context in live for describe in context.running_kernels)
+
+
+def _read_count(name: str, given: int | None, limit: int) -> int:
+    """Return a count that was given as an argument, or else in its environment variable, or else 1."""
+    count = str(given)
+    if given is None:
+        name = f"RAWCUDA_CPU_{name.upper()}"
+        count = os.environ.get(name, "").strip() or "1"
+    if not count.isdecimal() or not 1 <= int(count) <= limit:
+        raise ArgumentError(f"{name} takes 1 to {limit}, got {count}")
+    return int(count)

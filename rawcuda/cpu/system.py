@@ -33,8 +33,9 @@ class _ThreadState(threading.local):
 class System:
     """Everything that one `CpuDriver` knows. Each driver call holds `lock` while it uses this."""
 
-    def __init__(self, device_count: int, memory_bytes: int) -> None:
+    def __init__(self, device_count: int, memory_bytes: int, multiprocessors: int) -> None:
         self.device_count = device_count
+        self.multiprocessors = multiprocessors
         self.memory_bytes = memory_bytes
         self.used_bytes = [0] * device_count
         self.retain_counts = [0] * device_count
@@ -103,7 +104,9 @@ class System:
     def create_context(self, device: int, flags: int, handle: int = 0) -> Context:
         """Create a context, under a new handle unless one is given."""
         handle = handle or next(self._handles)
-        context = Context(handle, next(self._context_ids), device, flags, self.space, self.worker)
+        context = Context(
+            handle, next(self._context_ids), device, self.multiprocessors, flags, self.space, self.worker
+        )
         self.objects[handle] = context
         return context
 

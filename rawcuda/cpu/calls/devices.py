@@ -15,7 +15,7 @@ from rawcuda.raw.failures import status_name
 
 MAX_BLOCK, MAX_GRID, MAX_THREADS = (1024, 1024, 64), (2**31 - 1, 65535, 65535), 1024
 SHARED_BYTES, SHARED_BYTES_ON_REQUEST = 48 << 10, 227 << 10
-# The one multiprocessor of a device can hold this much at a time.
+# One multiprocessor can hold this much at a time.
 RESIDENT_BLOCKS, RESIDENT_THREADS, RESIDENT_SHARED_BYTES = 32, 2048, 228 << 10
 MAX_PITCH, PITCH_MULTIPLE = 2**31 - 1, 512
 
@@ -33,7 +33,6 @@ _ATTRIBUTES = {
     raw.CU_DEVICE_ATTRIBUTE_TEXTURE_ALIGNMENT: PITCH_MULTIPLE,
     raw.CU_DEVICE_ATTRIBUTE_MAX_REGISTERS_PER_BLOCK: 65536,
     raw.CU_DEVICE_ATTRIBUTE_MAX_REGISTERS_PER_MULTIPROCESSOR: 65536,
-    raw.CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT: 1,
     raw.CU_DEVICE_ATTRIBUTE_MAX_THREADS_PER_MULTIPROCESSOR: RESIDENT_THREADS,
     raw.CU_DEVICE_ATTRIBUTE_MAX_BLOCKS_PER_MULTIPROCESSOR: RESIDENT_BLOCKS,
     raw.CU_DEVICE_ATTRIBUTE_CLOCK_RATE: 1_000_000,
@@ -112,7 +111,8 @@ def cuDeviceTotalMem(system: System, nbytes: Out, device: int) -> None:
 def cuDeviceGetAttribute(system: System, value: Out, attribute: int, device: int) -> None:
     system.device(device)
     require(0 < attribute < raw.CU_DEVICE_ATTRIBUTE_MAX, f"there is no device attribute {attribute}")
-    put(value, _ATTRIBUTES.get(attribute, 0))
+    is_count = attribute == raw.CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT
+    put(value, system.multiprocessors if is_count else _ATTRIBUTES.get(attribute, 0))
 
 
 @call("after a fault")

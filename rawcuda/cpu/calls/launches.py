@@ -24,6 +24,12 @@ from rawcuda.cpu.executor.module_symbols import RESERVED_SHARED
 from rawcuda.cpu.status import StatusError, require
 from rawcuda.cpu.system import System
 
+# These attributes only allow a kernel to start sooner, so ignoring them gives a valid order.
+_SCHEDULING_HINTS = (
+    raw.CU_LAUNCH_ATTRIBUTE_PRIORITY,
+    raw.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION,
+)
+
 
 @dataclass
 class KernelWork:
@@ -44,9 +50,11 @@ def cuLaunchKernelEx(system: System, config: Out, handle: int, table: Out, extra
     )
     is_cooperative = False
     for attribute in attributes[:attribute_count]:
-        reason = "the CPU driver supports no launch attribute but CU_LAUNCH_ATTRIBUTE_COOPERATIVE"
-        require(attribute.id == raw.CU_LAUNCH_ATTRIBUTE_COOPERATIVE, reason, raw.CUDA_ERROR_NOT_SUPPORTED)
-        is_cooperative = bool(attribute.value.cooperative)
+        if attribute.id == raw.CU_LAUNCH_ATTRIBUTE_COOPERATIVE:
+            is_cooperative = bool(attribute.value.cooperative)
+        else:
+            reason = f"the CPU driver does not support launch attribute {attribute.id}"
+            require(attribute.id in _SCHEDULING_HINTS, reason, raw.CUDA_ERROR_NOT_SUPPORTED)
     _launch(system, handle, dimensions, stream.value or 0, table, extra, is_cooperative)
 
 
@@ -79,11 +87,16 @@ def cuOccupancyMaxPotentialBlockSize(
     )
     function = system.find(handle, Function)
     put(block, min(function.max_threads, limit or function.max_threads))
-    put(grid, _occupancy(function, block[0], shared_bytes))
+    put(grid, _resident_blocks(function, block[0], shared_bytes))
+
+
+def _resident_blocks(function: Function, threads: int, shared_bytes: int) -> int:
+    """Return how many blocks of this size fit on the whole device at once."""
+    return function.context.multiprocessors * _occupancy(function, threads, shared_bytes)
 
 
 def _occupancy(function: Function, threads: int, shared_bytes: int) -> int:
-    """Return how many blocks of this size fit on the multiprocessor at once."""
+    """Return how many blocks of this size fit on one multiprocessor at once."""
     if threads > function.max_threads or shared_bytes > function.dynamic_shared_limit:
         return 0
     shared_bytes += function.kernel.static_shared_bytes + RESERVED_SHARED.nbytes
@@ -149,9 +162,9 @@ def checked_launch(
         )
         raise StatusError(raw.CUDA_ERROR_NOT_SUPPORTED, reason)
 
-    fits = not is_cooperative or math.prod(grid) <= _occupancy(function, math.prod(block), shared_bytes)
+    is_resident = math.prod(grid) <= _resident_blocks(function, math.prod(block), shared_bytes)
     require(
-        fits,
+        is_resident or not is_cooperative,
         "the blocks of this cooperative launch cannot all run at once",
         raw.CUDA_ERROR_COOPERATIVE_LAUNCH_TOO_LARGE,
     )
@@ -159,7 +172,8 @@ def checked_launch(
     arguments = _pack_arguments(function, table, extra)
     context.syscalls_used |= kernel.syscalls
     return KernelWork(
-        lambda: Launch(kernel, context, grid, block, shared_bytes, arguments, is_cooperative), is_cooperative
+        lambda: Launch(kernel, context, grid, block, shared_bytes, arguments, is_cooperative, is_resident),
+        is_cooperative,
     )
 
 

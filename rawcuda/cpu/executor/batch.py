@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple, Protocol
@@ -20,8 +21,10 @@ class KernelContext(Protocol):
     """The parts of a CUDA context that a running kernel uses."""
 
     device: int
+    multiprocessors: int
     space: AddressSpace
     reachable_devices: set[int | None]
+    running_kernels: list[Callable[[], str]]  # Each function says where one kernel is.
 
     @property
     def heap(self) -> Heap: ...

@@ -6,7 +6,7 @@ import itertools
 import math
 from collections.abc import Iterator
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 import numpy as np
@@ -15,7 +15,7 @@ from rawcuda.cpu.executor.batch import Batch, KernelContext, LaunchState
 from rawcuda.cpu.executor.errors import FaultError
 from rawcuda.cpu.executor.module_symbols import DYNAMIC_SHARED
 from rawcuda.cpu.executor.program import Kernel
-from rawcuda.cpu.executor.registers import CALLER, FRAME_END
+from rawcuda.cpu.executor.registers import FRAME_END
 from rawcuda.cpu.executor.scheduler import Scheduler
 from rawcuda.cpu.memory import Region, RegionTable, Store
 from rawcuda.cpu.status import StatusError
@@ -31,7 +31,7 @@ _MAX_BATCH_BYTES = 128 << 20
 _grid_ids = itertools.count(1)
 
 
-@dataclass
+@dataclass(eq=False)
 class Launch:
     """One launch of a kernel, whose configuration the caller has checked."""
 
@@ -42,6 +42,8 @@ class Launch:
     dynamic_shared_bytes: int
     arguments: bytes
     is_cooperative: bool
+    is_resident: bool  # All its blocks fit on the device at once.
+    _scheduler: Scheduler = field(init=False)
 
     def run(self) -> Iterator[None]:
         """Run the kernel. This yields after every basic block, so that the caller can time out or stop.
@@ -51,26 +53,36 @@ class Launch:
         with ExitStack() as cleanup:
             state = self._make_state(cleanup)
             block_count = math.prod(self.grid)
-            # The blocks of a cooperative launch may wait for each other, so they must be in one batch.
-            step = block_count if self.is_cooperative else self._blocks_per_batch(state)
+            may_wait_for_later_blocks = self.is_cooperative or (self.is_resident and self.kernel.may_poll)
+            step = block_count if may_wait_for_later_blocks else self._blocks_per_batch(state)
+            self.context.running_kernels.append(self.describe_progress)
+            cleanup.callback(self.context.running_kernels.remove, self.describe_progress)
             for first in range(0, block_count, step):
                 yield from self._run_batch(Batch(state, range(first, min(first + step, block_count))))
+
+    def describe_progress(self) -> str:
+        """Say where one thread of this launch is, which must have started."""
+        running = f"kernel {self.kernel.name} is running"
+        if not (found := self._scheduler.find_next_thread()):
+            return running
+        (lane, depth, instruction), batch = found, self._scheduler.batch
+        block, thread = batch.coordinates(lane)
+        location = self.kernel.program.describe_location(instruction, self.kernel.callers(batch, depth, lane))
+        return f"{running}, with block {block}, thread {thread} at {location}"
 
     def _run_batch(self, batch: Batch) -> Iterator[None]:
         routine = self.kernel.routine
         batch.grow_local_memory(routine.frame_bytes)
         batch.frame(0)[FRAME_END] = np.array([routine.frame_bytes], np.uint64)
+        self._scheduler = Scheduler(batch, routine.entry)
         try:
-            yield from Scheduler(batch, routine.entry).run()
+            yield from self._scheduler.run()
         except FaultError as fault:
             raise StatusError(fault.status, self._describe_fault(fault, batch)) from None
 
     def _describe_fault(self, fault: FaultError, batch: Batch) -> str:
         assert fault.instruction
-        program, callers = self.kernel.program, []
-        for depth in range(fault.call_depth, 0, -1):
-            call_site = np.broadcast_to(batch.frame(depth)[CALLER], batch.thread_count)[fault.lane]
-            callers.append(program.symbols.call_sites[call_site].instruction)
+        program, callers = self.kernel.program, self.kernel.callers(batch, fault.call_depth, fault.lane)
         thread = thread_of(self.kernel.name, *batch.coordinates(fault.lane))
         return f"{thread}: {fault}, at {program.describe_location(fault.instruction, callers)}"
 

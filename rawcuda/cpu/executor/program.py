@@ -4,9 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable
 
+from rawcuda.cpu.executor.batch import Batch
 from rawcuda.cpu.executor.errors import InvalidPtxError
 from rawcuda.cpu.executor.lowering import lower_routine
 from rawcuda.cpu.executor.module_symbols import RESERVED_SHARED, ModuleSymbols
+from rawcuda.cpu.executor.registers import CALLER
 from rawcuda.cpu.executor.scope import Routine
 from rawcuda.cpu.executor.validation import check_variable
 from rawcuda.cpu.memory import Region
@@ -70,6 +72,7 @@ class Kernel:
         self.static_shared = sorted({v for r in routines for v in r.shared_variables if v.nbytes})
         self.static_shared_bytes = sum(v.nbytes for v in self.static_shared if v != RESERVED_SHARED)
         self.syscalls = {name for r in routines for name in r.syscalls}
+        self.may_poll = any(r.may_poll for r in routines)
         self.may_spin_on_lock = any(r.may_spin_on_lock for r in routines)
         self.may_recurse = any(
             r.calls_through_pointers or r in program.reachable_from(r.callees) for r in routines
@@ -77,3 +80,9 @@ class Kernel:
         # A function that only a pointer can reach may never run, so it is no reason to refuse the launch.
         unsupported = [r.unsupported for r in program.reachable_from([routine]) if r.unsupported]
         self.unsupported = min(unsupported, key=lambda instruction: instruction.line, default=None)
+
+    def callers(self, batch: Batch, depth: int, lane: int) -> list[Instruction]:
+        """Return the call instructions on a thread's stack, the innermost first."""
+        indices = (batch.frame(level)[CALLER] for level in range(depth, 0, -1))
+        call_sites = self.program.symbols.call_sites
+        return [call_sites[index[lane % len(index)]].instruction for index in indices]

@@ -12,6 +12,7 @@ from rawcuda.cpu.executor.errors import FaultError
 from rawcuda.cpu.executor.sync_points import SyncPoints
 from rawcuda.cpu.executor.threads import ActiveThreads
 from rawcuda.cpu.memory import Lanes
+from rawcuda.ptx.syntax import Instruction
 
 # A loop can wait for another thread without a volatile load, so every loop lets others run now and then.
 _ITERATIONS_BEFORE_YIELDING = 1024
@@ -28,7 +29,7 @@ class Scheduler:
     """
 
     def __init__(self, batch: Batch, entry: BasicBlock) -> None:
-        self._batch = batch
+        self.batch = batch
         self._sync_points = SyncPoints(batch)
         # The key is (-depth, rank), so that the smallest key is the one to run next.
         self._ready: dict[tuple[int, int], tuple[BasicBlock, list[Lanes]]] = {}
@@ -43,7 +44,7 @@ class Scheduler:
             block, groups = self._ready.pop(key)
             lanes = groups[0] if len(groups) == 1 else np.sort(np.concatenate(groups), kind="stable")
             depth = -key[0]
-            for transfer in self._run_block(block, ActiveThreads(self._batch, depth, lanes)):
+            for transfer in self._run_block(block, ActiveThreads(self.batch, depth, lanes)):
                 if not isinstance(transfer, Jump):
                     self._resume(self._sync_points.arrive(transfer))
                 elif transfer.depth == depth and transfer.target.rank <= block.rank:
@@ -51,6 +52,15 @@ class Scheduler:
                 else:
                     self._enqueue(transfer)
             yield
+
+    def find_next_thread(self) -> tuple[int, int, Instruction] | None:
+        """Return the lane, call depth and next instruction of a thread that is at no sync point."""
+        ready = (Jump(block, -key[0], groups[0]) for key, (block, groups) in sorted(self._ready.items()))
+        for block, depth, lanes in (*self._set_aside, *ready):
+            while not block.operations and not block.terminator:
+                (block,) = block.successors
+            return int(lanes[0]), depth, (block.terminator or block.operations[0]).instruction
+        return None
 
     def _run_block(self, block: BasicBlock, threads: ActiveThreads) -> Transfers:
         if block.writes_memory and self._sync_points.waiting:
@@ -79,8 +89,8 @@ class Scheduler:
 
     def _repeat_loop(self, jump: Jump) -> None:
         self._iterations += 1
-        if self._batch.has_polled or self._iterations % _ITERATIONS_BEFORE_YIELDING == 0:
-            self._batch.has_polled = False
+        if self.batch.has_polled or self._iterations % _ITERATIONS_BEFORE_YIELDING == 0:
+            self.batch.has_polled = False
             self._set_aside.append(jump)
         else:
             self._enqueue(jump)
@@ -90,6 +100,6 @@ class Scheduler:
         self._resume(self._sync_points.release())
         self._resume(self._set_aside)
         self._set_aside.clear()
-        if not self._ready and self._batch.alive_count:
+        if not self._ready and self.batch.alive_count:
             raise self._sync_points.deadlock_error()
         return bool(self._ready)

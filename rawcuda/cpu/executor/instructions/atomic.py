@@ -83,6 +83,7 @@ def _atomic(decoder: Decoder) -> Step:
     # A GPU flushes the subnormals of a float32 sum to zero in global memory, but not in shared memory.
     in_global, in_shared = (_operation_for(name, ptx_type, flushes) for flushes in (True, False))
     decoder.block.writes_memory = True
+    decoder.routine.may_poll |= has_result
     decoder.routine.may_spin_on_lock |= name in ("cas", "exch")
 
     def step(threads: ActiveThreads) -> None:

@@ -65,6 +65,7 @@ def _load(decoder: Decoder) -> Step:
     writers = [decoder.write(register, ptx_type, wider=True) for register in registers]
     # These are the loads with which a loop can wait for another thread's store.
     may_poll = reading.order != "weak" or "cv" in decoder.instruction.modifiers
+    decoder.routine.may_poll |= may_poll
 
     def step(threads: ActiveThreads) -> None:
         for write, values in zip(writers, access.load(threads, reading, base(threads), offset), strict=True):
