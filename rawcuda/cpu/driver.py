@@ -9,6 +9,7 @@ from typing import Any
 from rawcuda import raw
 from rawcuda.cpu import calls, interrupts
 from rawcuda.cpu.calls import contexts, pools
+from rawcuda.cpu.calls.modules import Module
 from rawcuda.cpu.calls.table import Call, with_checks
 from rawcuda.cpu.context import Context
 from rawcuda.cpu.status import StatusError
@@ -16,6 +17,7 @@ from rawcuda.cpu.system import System
 from rawcuda.errors import ArgumentError
 from rawcuda.raw.arguments import declarations, reader
 from rawcuda.raw.capabilities import CAPABILITIES_SYMBOL, DriverCapabilities
+from rawcuda.raw.kernel_checks import KernelChecker
 
 _MAX_DEVICES = 64
 _MAX_MULTIPROCESSORS = 256
@@ -49,6 +51,8 @@ class CpuDriver:
                 host_address=self._host_address,
                 wait_for_all_streams=self._wait_for_all_streams,
                 set_usable_bytes=self._set_usable_bytes,
+                check_module=self._check_module,
+                track_initialization=self._track_initialization,
                 describe_running_kernel=self._describe_running_kernel,
             ).report
         declaration = declarations().get((symbol, version))
@@ -81,6 +85,7 @@ class CpuDriver:
             region = self._system.space.find(address, 0)
             if region is None or region.store is None:
                 raise BufferError(f"the CPU driver has no memory at {address:#x}")
+            region.store.unwritten = None  # The host may now write any of it.
             return region.store.bytes.ctypes.data + region.offset + address - region.start, region.store
 
     def _wait_for_all_streams(self) -> int:
@@ -89,6 +94,13 @@ class CpuDriver:
     def _set_usable_bytes(self, address: int, nbytes: int, stream: int) -> None:
         # This fails only if the block or the stream is gone, which the next call that uses them reports.
         self._run("set_usable_bytes", pools.set_usable_bytes, address, nbytes, stream)
+
+    def _check_module(self, handle: int, checker: KernelChecker) -> None:
+        with self._system.lock:
+            self._system.find(handle, Module).program.checker = checker
+
+    def _track_initialization(self) -> None:
+        self._system.space.tracks_initialization = True
 
     def _describe_running_kernel(self) -> str:
         with self._system.lock:

@@ -36,11 +36,28 @@ class Store:
     def __init__(self, data: Lanes) -> None:
         self.bytes = data
         self.views = {size: data[: len(data) // size * size].view(f"u{size}") for size in (1, 2, 4, 8)}
+        # This has a set bit for each bit that was never written. It is None if there is no such bit, if that
+        # is not tracked, or if the host can write the memory without the driver's knowledge.
+        self.unwritten: Store | None = None
+
+    @classmethod
+    def filled(cls, nbytes: int, byte: int) -> Store:
+        """Return a store of at least `nbytes`, in which each byte has one value."""
+        words = -(-nbytes // 8)
+        data = np.full(words, byte * 0x0101010101010101, np.uint64) if byte else np.zeros(words, np.uint64)
+        return cls(data.view(np.uint8))
 
     @classmethod
     def poisoned(cls, nbytes: int) -> Store:
         """Return a store that is filled with POISON, which exposes programs that expect zeros."""
-        return cls(np.full(-(-nbytes // 8), POISON * 0x0101010101010101, np.uint64).view(np.uint8))
+        return cls.filled(nbytes, POISON)
+
+    def unwritten_in(self, rows: Lanes) -> Lanes | None:
+        """Return the part of `unwritten` that stands for a view of this store's bytes."""
+        if self.unwritten is None:
+            return None
+        offset = rows.ctypes.data - self.bytes.ctypes.data
+        return np.ndarray(rows.shape, np.uint8, self.unwritten.bytes, offset, rows.strides)
 
 
 def host_bytes(address: int, nbytes: int) -> Lanes:
@@ -129,11 +146,16 @@ class RegionTable(SpanTable[Region]):
             self._start_array = np.array(self._starts, np.uint64)
         return np.searchsorted(self._start_array, addresses, "right") - 1
 
+    def find_freed(self, address: int) -> Region | None:
+        """Return the freed region that last held an address, unless a live one holds it now."""
+        return (
+            None if self.find(address) else next((r for r in reversed(self.freed) if r.holds(address)), None)
+        )
+
     def describe_miss(self, address: int, nbytes: int) -> str:
         """Describe a range that is inside no region, such as "is 4 bytes past the end of ..."."""
-        for region in reversed(self.freed):
-            if region.holds(address) and not self.find(address):
-                return f"{region.relation_to(address)}, which was freed"
+        if region := self.find_freed(address):
+            return f"{region.relation_to(address)}, which was freed"
         closest = nearest(self._neighbours(address), address)
         return closest.relation_to(address, nbytes) if closest else "is in no allocation, and there are none"
 
@@ -163,10 +185,14 @@ class AddressSpace(RegionTable):
     def __init__(self) -> None:
         super().__init__()
         self._next = _FIRST_AUTOMATIC_ADDRESS
+        self.tracks_initialization = False
         self._by_owner: dict[object, set[Region]] = {}
 
     def add(self, span: Region) -> Region:
         self._by_owner.setdefault(span.owner, set()).add(span)
+        if self.tracks_initialization and span.kind in ("device", "heap") and (store := span.store):
+            store.unwritten = store.unwritten or Store.filled(len(store.bytes), 0)
+            store.unwritten.bytes[span.offset : span.offset + span.nbytes] = 0xFF
         return super().add(span)
 
     def remove(self, span: Region) -> None:

@@ -20,7 +20,9 @@ from tests.support import once
 )
 def test_an_access_has_its_space_order_and_scope(cpu, monkeypatch, instruction, expected):
     seen, locate = [], access.locate
-    monkeypatch.setattr(access, "locate", lambda *arguments: seen.append(arguments[1]) or locate(*arguments))
+    monkeypatch.setattr(
+        access, "locate", lambda *arguments: seen.append(arguments[1][:6]) or locate(*arguments)
+    )
     text = f""".version 8.0 .target sm_90 .address_size 64 .shared .u32 cell;
         .entry k(.param .u64 x) {{ .reg .b64 p; .reg .b32 r; ld.param.u64 p, [x]; {instruction}; }}"""
     once(cpu.load(text.encode()).kernels["k"], cpu.alloc(1, np.int64))

@@ -40,6 +40,22 @@ class _Rectangle(NamedTuple):
         )
         return self.rows
 
+    def unwritten(self) -> Lanes | None:
+        """Return a view of the flags that mark bits of the rows as never written, if those are tracked."""
+        store = self.regions[0].store if self.regions else None
+        return store and store.unwritten_in(self.rows)
+
+    def copy_from(self, origin: _Rectangle) -> None:
+        np.copyto(self.live_rows(), origin.live_rows())
+        if (flags := self.unwritten()) is not None:
+            copied = origin.unwritten()
+            flags[:] = 0 if copied is None else copied
+
+    def fill(self, size: int, value: int) -> None:
+        self.live_rows().view(f"u{size}").fill(value)
+        if (flags := self.unwritten()) is not None:
+            flags[:] = 0
+
 
 def _rectangle(system: System, operand: _Operand, width: int, height: int, *, writes: bool) -> _Rectangle:
     """Check that an operand is in memory that a copy may use, and return its bytes."""
@@ -90,9 +106,9 @@ def _copy(
     if waits:
         stream.require_not_capturing()
         system.worker.wait(stream.predecessors())
-        np.copyto(target.live_rows(), origin.live_rows())
+        target.copy_from(origin)
     else:
-        stream.enqueue_action(lambda: np.copyto(target.live_rows(), origin.live_rows()))
+        stream.enqueue_action(lambda: target.copy_from(origin))
 
 
 def _fill(system: System, size: int, to: _Operand, value: int, count: int, height: int, handle: int) -> None:
@@ -104,7 +120,7 @@ def _fill(system: System, size: int, to: _Operand, value: int, count: int, heigh
         f"the address or the pitch is not aligned to {size} bytes",
     )
     target = _rectangle(system, to, count * size, height, writes=True)
-    stream.enqueue_action(lambda: target.live_rows().view(f"u{size}").fill(value))
+    stream.enqueue_action(lambda: target.fill(size, value))
 
 
 @call()

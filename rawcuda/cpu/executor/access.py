@@ -1,15 +1,20 @@
-"""Performs the memory accesses of kernels. Every access of every thread is checked, in `locate`."""
+"""Performs the memory accesses of kernels. Every access of every thread is checked, in `locate`.
+
+Instructions reach memory only through `load`, `store` and `update`, so that debug mode's checks see it all.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple, NoReturn
 
 import numpy as np
 
 from rawcuda import raw
+from rawcuda.cpu.executor.batch import AsyncCopy
 from rawcuda.cpu.executor.errors import FaultError
 from rawcuda.cpu.executor.registers import FRAME_END
+from rawcuda.cpu.executor.scope import Pointer
 from rawcuda.cpu.executor.threads import ActiveThreads
 from rawcuda.cpu.memory import Lanes, Region, RegionTable, Store
 from rawcuda.text import counted
@@ -30,8 +35,10 @@ class Access(NamedTuple):
     verb: str  # It is "read", "write" or "atomic update", and appears in reports.
     element_bytes: int
     vector_length: int = 1
-    order: str = "weak"  # The others are "volatile", "relaxed", "acquire", "release" and "acq_rel".
+    # The others are "volatile", "relaxed", "acquire", "release", "acq_rel" and, for a `cp.async`, "async".
+    order: str = "weak"
     scope: str | None = None  # It is "cta", "cluster", "gpu" or "sys", unless the access is weak or volatile.
+    pointer: Pointer | None = None  # The addresses are offsets from this.
 
     @property
     def nbytes(self) -> int:
@@ -45,6 +52,8 @@ class Target(NamedTuple):
     index: Lanes
     positions: Lanes | None  # These are the threads' positions in `ActiveThreads.lanes`, or None for all.
     word_stride: int  # This many elements of `view` lie between one 8-byte word of a thread and its next.
+    store: Store
+    start: int = 0  # `view` begins at this element of the store.
 
     def element(self, number: int) -> Lanes:
         """Return the view in which `index` finds element `number` of a vector."""
@@ -53,22 +62,77 @@ class Target(NamedTuple):
         word, rest = divmod(number, 8 // self.view.itemsize)
         return self.view[word * self.word_stride + rest :]
 
+    def in_store(self, other: Store) -> Target:
+        """Return the same places in another store of the same size."""
+        return self._replace(view=other.views[self.view.itemsize][self.start :], store=other)
+
+
+class Update(NamedTuple):
+    """What an atomic instruction did. For a vector, this describes the first element."""
+
+    name: str  # This is the operation, such as "add" or "cas".
+    operands: list[Lanes]
+    old: Lanes
+
 
 def load(threads: ActiveThreads, access: Access, base: Lanes, offset: int = 0) -> list[Lanes]:
     """Read from `base + offset`. Return an array of unsigned integers for each element of the vector."""
-    targets = locate(threads, access, base, offset)
-    if targets[0].positions is None:
+    if checker := threads.batch.checker:
+        elements: list[Lanes] = checker.load(threads, access, base, offset)
+        return elements
+    return gather(threads, access, locate(threads, access, base, offset))
+
+
+def store(threads: ActiveThreads, access: Access, base: Lanes, offset: int, elements: list[Lanes]) -> None:
+    """Write to `base + offset`. If several threads write to one address, the last thread's value stays."""
+    if checker := threads.batch.checker:
+        checker.store(threads, access, base, offset, elements)
+    else:
+        write(threads, access, locate(threads, access, base, offset), elements)
+
+
+def update(
+    threads: ActiveThreads,
+    access: Access,
+    base: Lanes,
+    offset: int,
+    apply: Callable[[ActiveThreads, list[Target]], Update],
+) -> None:
+    """Run an atomic instruction. `apply` changes the memory, and writes the old values to registers."""
+    if checker := threads.batch.checker:
+        checker.update(threads, access, base, offset, apply)
+    else:
+        apply(threads, locate(threads, access, base, offset))
+
+
+def gather(threads: ActiveThreads, access: Access, targets: list[Target]) -> list[Lanes]:
+    """Return the values that are at some targets now. A thread that is in none of them gets zero."""
+    if targets and targets[0].positions is None:
         return [targets[0].element(number).take(targets[0].index) for number in range(access.vector_length)]
-    elements = [np.empty(len(threads.lanes), f"u{access.element_bytes}") for _ in range(access.vector_length)]
+    elements = [np.zeros(len(threads.lanes), f"u{access.element_bytes}") for _ in range(access.vector_length)]
     for target in targets:
         for number, values in enumerate(elements):
             values[target.positions] = target.element(number).take(target.index)
     return elements
 
 
-def store(threads: ActiveThreads, access: Access, base: Lanes, offset: int, elements: list[Lanes]) -> None:
-    """Write to `base + offset`. If several threads write to one address, the last thread's value stays."""
-    for target in locate(threads, access, base, offset):
+def write(threads: ActiveThreads, access: Access, targets: list[Target], elements: list[Lanes]) -> None:
+    """Put values at some targets: at once or, for a `cp.async`, when their threads wait for them."""
+    if access.order != "async":
+        scatter(targets, elements)
+        return
+    batch, words = threads.batch, np.transpose(elements)
+    for target in targets:
+        positions = slice(None) if target.positions is None else target.positions
+        lanes, first_word = threads.lanes[positions], target.index + target.start
+        batch.async_copies.append(
+            AsyncCopy(lanes, batch.groups_committed[lanes], first_word, words[positions])
+        )
+
+
+def scatter(targets: list[Target], elements: list[Lanes]) -> None:
+    """Put values at some targets now."""
+    for target in targets:
         for number, values in enumerate(elements):
             values = values.view(target.view.dtype)
             if target.positions is not None and len(values) > 1:
@@ -104,7 +168,7 @@ def in_windows(addresses: Lanes) -> dict[str, Lanes]:
     return {space: addresses >> 32 == start >> 32 for space, start in WINDOWS.items()}
 
 
-class _BaseSummary(NamedTuple):
+class BaseSummary(NamedTuple):
     """What is known about an array of base addresses, whatever offset is added to it."""
 
     base: Lanes  # The cache's key is this array's id, so the array must stay alive.
@@ -114,22 +178,24 @@ class _BaseSummary(NamedTuple):
     indices: dict[tuple[str, int], Lanes]  # This caches `Target.index`, by state space and element size.
 
 
-def _summarise(threads: ActiveThreads, base: Lanes) -> _BaseSummary:
+def summarise(threads: ActiveThreads, base: Lanes) -> BaseSummary:
     """Summarise base addresses and cache the result, since unrolled code uses one base at many offsets."""
-    cache = threads.address_cache
+    cache: dict[int, BaseSummary] = threads.address_cache
+    if summary := cache.get(id(base)):
+        return summary
     if len(cache) == _MAX_CACHED_BASES:
         del cache[next(iter(cache))]
     if len(base) == 1:
         lowest = highest = set_bits = int(base[0])
     else:
         lowest, highest, set_bits = int(base.min()), int(base.max()), int(np.bitwise_or.reduce(base))
-    summary = cache[id(base)] = _BaseSummary(base, lowest, highest, set_bits, {})
+    summary = cache[id(base)] = BaseSummary(base, lowest, highest, set_bits, {})
     return summary
 
 
 def _locate_in_one_region(threads: ActiveThreads, access: Access, base: Lanes, offset: int) -> Target | None:
     """Handle the usual case quickly, in which all accesses are legal and in one region. Else return None."""
-    summary = threads.address_cache.get(id(base)) or _summarise(threads, base)
+    summary = summarise(threads, base)
     space, size, nbytes = access.space, access.element_bytes, access.nbytes
     if (summary.set_bits | offset) & (nbytes - 1):
         return None
@@ -153,8 +219,8 @@ def _locate_in_one_region(threads: ActiveThreads, access: Access, base: Lanes, o
         if space == "shared":
             distances = distances + threads.select(batch.shared_start)
         index = summary.indices[space, size] = distances >> (size.bit_length() - 1)
-    view = (region.store or batch.shared).views[size]
-    return Target(view[(region.offset + start - region.start) // size :], index, None, 8 // size)
+    backing, first = region.store or batch.shared, (region.offset + start - region.start) // size
+    return Target(backing.views[size][first:], index, None, 8 // size, backing, first)
 
 
 def _locate_in_regions(
@@ -181,7 +247,7 @@ def _locate_in_regions(
     store_of = np.array(store_numbers)[region_of]
     groups = np.split(np.argsort(store_of, kind="stable"), np.cumsum(np.bincount(store_of))[:-1])
     for backing, group in zip(stores, groups, strict=True):
-        yield Target(backing.views[size], store_offsets[group] // size, positions[group], 8 // size)
+        yield Target(backing.views[size], store_offsets[group] // size, positions[group], 8 // size, backing)
 
 
 def _locate_in_local_memory(
@@ -200,7 +266,7 @@ def _locate_in_local_memory(
             relation = f"{counted(below, 'byte')} before the start"
         else:
             relation = f"{counted(max(address - end, 0), 'byte')} past the end"
-        raise FaultError(lane, f"{_describe(access, address)} is {relation} of {memory}")
+        raise FaultError(lane, f"{describe(access, address)} is {relation} of {memory}", kind="out_of_bounds")
     yield _local_target(threads, access.element_bytes, addresses.astype(np.int64), positions)
 
 
@@ -209,7 +275,7 @@ def _local_target(threads: ActiveThreads, size: int, addresses: Lanes, positions
     lanes, per_word = threads.lanes if positions is None else threads.lanes[positions], 8 // size
     word_stride = threads.batch.thread_count * per_word
     index = (addresses >> 3) * word_stride + (addresses & 7) // size + lanes * per_word
-    return Target(threads.batch.local.views[size], index, positions, word_stride)
+    return Target(threads.batch.local.views[size], index, positions, word_stride, threads.batch.local)
 
 
 def _regions_of(threads: ActiveThreads, space: str) -> RegionTable:
@@ -229,17 +295,21 @@ def _raise_fault(threads: ActiveThreads, access: Access, address: int, lane: int
     table = _regions_of(threads, access.space)
     region = table.find(address, access.nbytes)
     if region is None:
-        raise FaultError(lane, f"{_describe(access, address)} {table.describe_miss(address, access.nbytes)}")
+        problem = f"{describe(access, address)} {table.describe_miss(address, access.nbytes)}"
+        raise FaultError(lane, problem, kind="freed" if table.find_freed(address) else "out_of_bounds")
     if reason := _why_forbidden(threads, access, region):
-        raise FaultError(lane, f"{_describe(access, address)} {table.describe_address(address)}, {reason}")
+        problem = f"{describe(access, address)} {table.describe_address(address)}, {reason}"
+        may_read = not _why_forbidden(threads, access._replace(verb="read"), region)
+        raise FaultError(lane, problem, kind="read_only" if may_read else "other")
     raise _misaligned_error(lane, access, address, table.describe_address(address))
 
 
 def _misaligned_error(lane: int, access: Access, address: int, position: str) -> FaultError:
-    problem = f"{_describe(access, address)} is misaligned; it {position}"
-    return FaultError(lane, problem, raw.CUDA_ERROR_MISALIGNED_ADDRESS)
+    problem = f"{describe(access, address)} is misaligned; it {position}"
+    return FaultError(lane, problem, raw.CUDA_ERROR_MISALIGNED_ADDRESS, "misaligned")
 
 
-def _describe(access: Access, address: int) -> str:
+def describe(access: Access, address: int) -> str:
+    """Return a phrase such as "the 4-byte read at shared address 0x180000"."""
     space = "" if access.space == "global" else f"{access.space} address "
     return f"the {access.nbytes}-byte {access.verb} at {space}{address:#x}"

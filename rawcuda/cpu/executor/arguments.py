@@ -26,15 +26,15 @@ class FrameSlot:
 
     def __init__(self, offset: int, nbytes: int) -> None:
         self.nbytes = nbytes
-        self._words = range(offset // 8, -(-(offset + nbytes) // 8))
+        self.words = range(offset // 8, -(-(offset + nbytes) // 8))
 
     def get(self, threads: ActiveThreads, destination_bytes: int) -> list[Lanes]:
         first = threads[FRAME_START].view(np.int64) >> 3
-        return [threads.batch.local_words[first + word, threads.lanes] for word in self._words]
+        return [threads.batch.local_words[first + word, threads.lanes] for word in self.words]
 
     def put(self, threads: ActiveThreads, words: list[Lanes]) -> None:
         first = threads[FRAME_START].view(np.int64) >> 3
-        for word, values in zip(self._words, words, strict=False):
+        for word, values in zip(self.words, words, strict=False):
             threads.batch.local_words[first + word, threads.lanes] = values
 
 
@@ -44,22 +44,22 @@ class RegisterSlot:
     def __init__(self, registers: list[Register]) -> None:
         size = registers[0].dtype.itemsize
         self.nbytes = size * len(registers)
-        self._registers = registers
+        self.registers = registers
         self._words_and_shifts = [divmod(8 * size * index, 64) for index in range(len(registers))]
 
     def get(self, threads: ActiveThreads, destination_bytes: int) -> list[Lanes]:
         words: list[Lanes] = []
-        for register, (_, shift) in zip(self._registers, self._words_and_shifts, strict=True):
+        for register, (_, shift) in zip(self.registers, self._words_and_shifts, strict=True):
             values = threads[register].astype(np.uint64)
             words.append(words.pop() | values << shift if shift else values)
         return words
 
     def put(self, threads: ActiveThreads, words: list[Lanes]) -> None:
-        for register, (word, shift) in zip(self._registers, self._words_and_shifts, strict=True):
+        for register, (word, shift) in zip(self.registers, self._words_and_shifts, strict=True):
             # A call through a pointer of the wrong type can pass too few words. A GPU would read junk too.
             values = words[min(word, len(words) - 1)]
             threads[register] = (values >> shift if shift else values).astype(register.dtype)
-        threads.save(self._registers)
+        threads.save(self.registers)
 
 
 class LiteralSlot:

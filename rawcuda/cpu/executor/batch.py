@@ -53,13 +53,19 @@ class LaunchState:
     def threads_per_block(self) -> int:
         return math.prod(self.block)
 
+    def coordinates(self, block: int, rank: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
+        """Return the blockIdx and threadIdx that belong to the linear indices of a block and of a thread."""
+        return _to_xyz(block, self.grid), _to_xyz(rank, self.block)
+
 
 class AsyncCopy(NamedTuple):
     """The data that some threads have read with `cp.async`, and have not yet waited for."""
 
     lanes: Lanes
     group: Lanes
-    addresses: Lanes
+    first_word: (
+        Lanes  # This is where each thread's row of `words` goes, as an index of words in `Batch.shared`.
+    )
     words: Lanes
 
 
@@ -79,6 +85,7 @@ class Batch:
         self.alive_count = self.thread_count
         self.shared = Store.poisoned(len(blocks) * launch.shared_bytes)
         self.local = Store.poisoned(0)
+        self.checker: Any = None  # In debug mode, this is the batch's `checks.BatchChecker`.
         self.async_copies: list[AsyncCopy] = []
         # An instruction sets this if it may be waiting for another thread, so that the scheduler runs others.
         self.has_polled = False
@@ -113,7 +120,7 @@ class Batch:
     def coordinates(self, lane: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
         """Return a thread's blockIdx and threadIdx."""
         block, thread = divmod(lane, self.launch.threads_per_block)
-        return _to_xyz(self.blocks[block], self.launch.grid), _to_xyz(thread, self.launch.block)
+        return self.launch.coordinates(self.blocks[block], thread)
 
     @cached_property
     def block_of(self) -> Lanes:

@@ -15,6 +15,7 @@ from rawcuda.cpu.executor.registers import FRAME_START, Register
 from rawcuda.cpu.executor.scope import (
     FrameVariable,
     OpaqueVariable,
+    Pointer,
     Routine,
     Scope,
     SharedVariable,
@@ -64,6 +65,7 @@ class Address(NamedTuple):
     space: str  # It is "global", "shared", "local" or "generic".
     base: Reader
     offset: int
+    pointer: Pointer | None = None  # The address is an offset from this.
 
 
 class Decoder:
@@ -253,7 +255,7 @@ class Decoder:
                 f"register {symbol.name} is too narrow for an address, which needs 32 or 64 bits"
             )
         self.reads.append(symbol)
-        return Address(space, itemgetter(symbol), operand.offset)
+        return Address(space, itemgetter(symbol), operand.offset, symbol)
 
     def resolve(self, operand: Operand | Register) -> Symbol:
         """Return what a name refers to. Raises UnsupportedError for a texture or a cluster register."""
@@ -276,29 +278,32 @@ class Decoder:
         if not isinstance(array, StaticVariable | FrameVariable | SharedVariable):
             raise InvalidPtxError(f"'{element.array}' is not an array in memory")
         size = array.element_bytes
-        space, start, offset = self._address_of(Name(element.array, element.offset * size), array)
+        space, start, offset, _ = self._address_of(Name(element.array, element.offset * size), array)
         if element.register is None:
-            return Address(space, start, offset)
+            return Address(space, start, offset, array)
         register = self.resolve(Name(element.register))
         if not isinstance(register, Register) or register.dtype.kind == "b":
             raise InvalidPtxError(f"the index '{element.register}' must be an integer register")
         index = self.read(register, f"s{8 * register.dtype.itemsize}")
         return Address(
-            space, lambda threads: start(threads) + index(threads).astype(np.uint64) * size, offset
+            space, lambda threads: start(threads) + index(threads).astype(np.uint64) * size, offset, array
         )
 
     def _address_of(self, name: Name, symbol: Symbol) -> Address:
         if isinstance(symbol, FrameVariable):
             offset = symbol.offset + name.offset
             if symbol.space == "arguments":
-                return Address("global", lambda threads: threads.batch.launch.arguments_address, offset)
+                return Address(
+                    "global", lambda threads: threads.batch.launch.arguments_address, offset, symbol
+                )
             self.reads.append(FRAME_START)
-            return Address("local", itemgetter(FRAME_START), offset)
+            return Address("local", itemgetter(FRAME_START), offset, symbol)
         if isinstance(symbol, SharedVariable):
             self.routine.shared_variables.add(symbol)
-            return Address("shared", self.read(symbol.address, "u64"), name.offset)
+            return Address("shared", self.read(symbol.address, "u64"), name.offset, symbol)
         if isinstance(symbol, StaticVariable | Routine):
-            return Address("global", self.read(symbol.address, "u64"), name.offset)
+            variable = symbol if isinstance(symbol, StaticVariable) else None
+            return Address("global", self.read(symbol.address, "u64"), name.offset, variable)
         raise InvalidPtxError(f"'{name.name}' has no value or address that '{self.opcode}' can use")
 
     def _check_type(self, register: Register, ptx_type: str, wider: bool) -> Register:
@@ -319,5 +324,5 @@ def is_pair(operand: Operand) -> bool:
 
 
 def _read_address(address: Address, dtype: np.dtype[Any]) -> Reader:
-    _, base, offset = address
+    _, base, offset, _ = address
     return lambda threads: (base(threads) + np.uint64(offset % 2**64)).astype(dtype)

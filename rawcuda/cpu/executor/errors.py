@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 from rawcuda import raw
+from rawcuda.errors import KernelErrorKind
 from rawcuda.ptx.syntax import Instruction
 
 
@@ -21,12 +24,24 @@ class UnsupportedError(Exception):
 
 
 class FaultError(Exception):
-    """A thread of a running kernel did something illegal. `lane` is the thread's index in its batch."""
+    """A thread of a running kernel did something illegal. `lane` is the thread's index in its batch.
 
-    def __init__(self, lane: int, problem: str, status: int = raw.CUDA_ERROR_ILLEGAL_ADDRESS) -> None:
+    Each of `notes` is one more line of the report.
+    """
+
+    def __init__(
+        self,
+        lane: int,
+        problem: str,
+        status: int = raw.CUDA_ERROR_ILLEGAL_ADDRESS,
+        kind: KernelErrorKind = "other",
+        notes: Sequence[str] = (),
+    ) -> None:
         super().__init__(problem)
         self.lane = int(lane)
         self.status = status
+        self.kind = kind
+        self.notes = notes
         self.instruction: Instruction | None = None
         self.call_depth = 0
 

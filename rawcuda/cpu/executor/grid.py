@@ -5,13 +5,14 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from dataclasses import dataclass, field
 from typing import Literal
 
 import numpy as np
 
 from rawcuda.cpu.executor.batch import Batch, KernelContext, LaunchState
+from rawcuda.cpu.executor.checks import LaunchChecks
 from rawcuda.cpu.executor.errors import FaultError
 from rawcuda.cpu.executor.module_symbols import DYNAMIC_SHARED
 from rawcuda.cpu.executor.program import Kernel
@@ -48,7 +49,7 @@ class Launch:
     def run(self) -> Iterator[None]:
         """Run the kernel. This yields after every basic block, so that the caller can time out or stop.
 
-        Raises StatusError if a thread faults.
+        Raises StatusError if a thread faults. In debug mode, the fault is reported and ends only this kernel.
         """
         with ExitStack() as cleanup:
             state = self._make_state(cleanup)
@@ -57,8 +58,18 @@ class Launch:
             step = block_count if may_wait_for_later_blocks else self._blocks_per_batch(state)
             self.context.running_kernels.append(self.describe_progress)
             cleanup.callback(self.context.running_kernels.remove, self.describe_progress)
-            for first in range(0, block_count, step):
-                yield from self._run_batch(Batch(state, range(first, min(first + step, block_count))))
+            checker = self.kernel.program.checker
+            checks = checker and LaunchChecks(self.kernel, state, checker)
+            try:
+                for first in range(0, block_count, step):
+                    batch = Batch(state, range(first, min(first + step, block_count)))
+                    with checks.checking(batch) if checks else nullcontext():
+                        yield from self._run_batch(batch)
+            except FaultError as fault:
+                report = self._describe_fault(fault, batch)
+                if not checker:
+                    raise StatusError(fault.status, report) from None
+                checker.report(fault.kind, report)
 
     def describe_progress(self) -> str:
         """Say where one thread of this launch is, which must have started."""
@@ -75,16 +86,14 @@ class Launch:
         batch.grow_local_memory(routine.frame_bytes)
         batch.frame(0)[FRAME_END] = np.array([routine.frame_bytes], np.uint64)
         self._scheduler = Scheduler(batch, routine.entry)
-        try:
-            yield from self._scheduler.run()
-        except FaultError as fault:
-            raise StatusError(fault.status, self._describe_fault(fault, batch)) from None
+        return self._scheduler.run()
 
     def _describe_fault(self, fault: FaultError, batch: Batch) -> str:
         assert fault.instruction
         program, callers = self.kernel.program, self.kernel.callers(batch, fault.call_depth, fault.lane)
         thread = thread_of(self.kernel.name, *batch.coordinates(fault.lane))
-        return f"{thread}: {fault}, at {program.describe_location(fault.instruction, callers)}"
+        headline = f"{thread}: {fault}, at {program.describe_location(fault.instruction, callers)}"
+        return "\n  ".join([headline, *fault.notes])
 
     def _make_state(self, cleanup: ExitStack) -> LaunchState:
         kernel, regions, shared_bytes = self.kernel, [], 0

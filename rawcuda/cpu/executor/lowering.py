@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections import defaultdict
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import numpy as np
 
@@ -31,9 +32,23 @@ _KNOWN_PTX_VERSION = (9, 0)
 _FINAL_RETURN = Instruction("ret", (), (), None, 0, None, (0, 0))
 
 
-def lower_routine(routine: Routine, module: ModuleSymbols) -> None:
-    """Fill in a routine from its body. Raises InvalidPtxError, or ImageError for a syntax error."""
-    _Lowering(routine, module).run()
+class Statement(NamedTuple):
+    """The parts of a lowered instruction, which debug mode's checks put together in their own way."""
+
+    decoder: Decoder
+    guard: Reader | None
+    step: Step  # It runs for all the threads that it is given, whatever their guard.
+    inputs: tuple[Register, ...]  # These are the registers that `step` reads.
+
+
+def lower_routine(routine: Routine, module: ModuleSymbols) -> dict[BasicBlock, list[Statement]]:
+    """Fill in a routine from its body, and return the statements of each of its basic blocks.
+
+    Raises InvalidPtxError, or ImageError for a syntax error.
+    """
+    lowering = _Lowering(routine, module)
+    lowering.run()
+    return lowering.statements
 
 
 class _Lowering:
@@ -42,7 +57,7 @@ class _Lowering:
     def __init__(self, routine: Routine, module: ModuleSymbols) -> None:
         self._routine = routine
         self._module = module
-        self._decoded: dict[BasicBlock, list[Decoder]] = defaultdict(list)
+        self.statements: dict[BasicBlock, list[Statement]] = defaultdict(list)
         self._local_variables: list[tuple[Scope, Variable]] = []
 
     def run(self) -> None:
@@ -128,7 +143,7 @@ class _Lowering:
         start = routine.frame_bytes + -routine.frame_bytes % max(variable.alignment, 8)
         routine.frame_bytes = start + nbytes
         routine.frame_alignment = max(routine.frame_alignment, variable.alignment)
-        return FrameVariable(space, start, nbytes, element_bytes(variable))
+        return FrameVariable(space, start, nbytes, element_bytes(variable), variable.name)
 
     def _add_instruction(self, instruction: Instruction, scope: Scope, block: BasicBlock) -> BasicBlock:
         """Add an instruction to a block, and return the block that the next instruction belongs in."""
@@ -136,10 +151,11 @@ class _Lowering:
         next_block = BasicBlock() if is_terminator else block
         decoder = Decoder(instruction, scope, self._routine, self._module, block, next_block)
         guard, step = self._decode(decoder)
-        self._decoded[block].append(decoder)
+        inputs = tuple(decoder.reads[bool(guard) :])
+        self.statements[block].append(Statement(decoder, guard, step, inputs))
         if is_terminator:
             if guard:
-                step = _guard_terminator(step, guard, next_block)
+                step = guard_terminator(step, guard, next_block)
                 block.successors.append(next_block)
             block.terminator = Operation(step, instruction)
         else:
@@ -173,12 +189,12 @@ class _Lowering:
         """
         for block in blocks:
             written: set[Register] = set()
-            for decoded in self._decoded[block]:
+            for decoded, *_ in self.statements[block]:
                 saved.update(register for register in decoded.reads if register not in written)
                 written.update(decoded.writes)
         max_temporaries = 0
         for block in blocks:
-            with_terminator = self._decoded[block]
+            with_terminator = [statement.decoder for statement in self.statements[block]]
             body = with_terminator[: len(block.operations)]
             block.live_out = tuple(saved & {register for decoded in body for register in decoded.writes})
             last_use = {r: index for index, d in enumerate(with_terminator) for r in d.reads + d.writes}
@@ -203,15 +219,12 @@ def _guard_step(step: Step, guard: Reader, results: list[Register]) -> Step:
         elif enabled_count:
             positions = is_enabled.nonzero()[0]
             step(enabled := threads.subset(positions))
-            for register in results:
-                merged = np.array(threads.broadcast(threads[register]))
-                merged[positions] = enabled[register]
-                threads[register] = merged
+            threads.merge(enabled, positions, results)
 
     return guarded
 
 
-def _guard_terminator(step: Step, guard: Reader, next_block: BasicBlock) -> Step:
+def guard_terminator(step: Step, guard: Reader, next_block: BasicBlock) -> Step:
     """Return a step that runs `step` for the threads whose guard is true, and lets the rest fall through."""
 
     def guarded(threads: ActiveThreads) -> Transfers | None:

@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable
 
 from rawcuda.cpu.executor.batch import Batch
+from rawcuda.cpu.executor.code import BasicBlock
 from rawcuda.cpu.executor.errors import InvalidPtxError
-from rawcuda.cpu.executor.lowering import lower_routine
+from rawcuda.cpu.executor.lowering import Statement, lower_routine
 from rawcuda.cpu.executor.module_symbols import RESERVED_SHARED, ModuleSymbols
 from rawcuda.cpu.executor.registers import CALLER
 from rawcuda.cpu.executor.scope import Routine
@@ -17,6 +18,7 @@ from rawcuda.ptx.locations import describe_location
 from rawcuda.ptx.parser import describe
 from rawcuda.ptx.source import Source
 from rawcuda.ptx.syntax import Instruction
+from rawcuda.raw.kernel_checks import KernelChecker
 
 
 class Program:
@@ -31,6 +33,8 @@ class Program:
         self.symbols = symbols = ModuleSymbols(describe(source), allocate)
         self.kernels = symbols.kernels
         self.globals: dict[str, Region] = {}
+        self.statements: dict[Routine, dict[BasicBlock, list[Statement]]] = {}
+        self.checker: KernelChecker | None = None  # Debug mode sets this to have the kernels checked.
         for variable in symbols.description.globals.by_symbol.values():
             check_variable(variable)
             if variable.name in symbols.scope.symbols:
@@ -38,12 +42,12 @@ class Program:
             if region := symbols.declare(variable, symbols.scope):
                 self.globals[variable.name] = region
         for function in symbols.functions_by_address.values():
-            lower_routine(function, symbols)
+            self.statements[function] = lower_routine(function, symbols)
         # No launch runs two kernels, so the kernels' own shared variables can all have the same addresses.
         first_kernel_address = symbols.next_shared_address
         for kernel in self.kernels.values():
             symbols.next_shared_address = first_kernel_address
-            lower_routine(kernel, symbols)
+            self.statements[kernel] = lower_routine(kernel, symbols)
         symbols.write_initial_values()
 
     def reachable_from(self, roots: Iterable[Routine], *, through_pointers: bool = False) -> set[Routine]:

@@ -65,6 +65,9 @@ class Scheduler:
     def _run_block(self, block: BasicBlock, threads: ActiveThreads) -> Transfers:
         if block.writes_memory and self._sync_points.waiting:
             self._sync_points.mark_skipped_barriers(block, threads.lanes)
+        if checker := self.batch.checker:
+            transfers: Transfers = checker.run_block(block, threads)
+            return transfers
         try:
             for step, instruction, last_uses in block.operations:  # noqa: B007 (the except clause uses it)
                 step(threads)

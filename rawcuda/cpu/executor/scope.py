@@ -33,6 +33,7 @@ class FrameVariable(NamedTuple):
     offset: int
     nbytes: int
     element_bytes: int
+    name: str = ""
 
 
 class SharedVariable(NamedTuple):
@@ -82,6 +83,8 @@ Symbol: TypeAlias = (
     | BasicBlock
     | Directive
 )
+# A pointer is held in a register, or is the address of a variable.
+Pointer: TypeAlias = Register | StaticVariable | FrameVariable | SharedVariable
 
 
 class Scope:

@@ -59,21 +59,24 @@ class SyncPoints:
         problem = point.rule.describe_missing(
             self._batch, int(lanes[0]), [int(v[0]) for v in values], arrived
         )
-        fault = FaultError(lanes[0], problem, raw.CUDA_ERROR_LAUNCH_FAILED)
+        fault = FaultError(lanes[0], problem, raw.CUDA_ERROR_LAUNCH_FAILED, "barrier")
         fault.locate(point.instruction, depth)
         return fault
 
     def _complete(self, groups: list[WaitingThreads]) -> list[Jump]:
         """Compute and write the instruction's results for threads that are ready."""
+        lanes, values = _concatenate(groups)
         try:
-            results = groups[0].point.rule.results(self._batch, *_concatenate(groups))
+            results = groups[0].point.rule.results(self._batch, lanes, values)
         except FaultError as fault:
             faulting = next(group for group in groups if fault.lane in group.lanes)
             fault.locate(faulting.point.instruction, faulting.depth)
             raise
-        results_by_group = [_split(values, groups) for values in results]
-        for index, (point, depth, lanes, _) in enumerate(groups):
-            threads = ActiveThreads(self._batch, depth, lanes)
+        if checker := self._batch.checker:
+            checker.synchronize(groups, lanes, values)
+        results_by_group = [_split(result, groups) for result in results]
+        for index, (point, depth, own_lanes, _) in enumerate(groups):
+            threads = ActiveThreads(self._batch, depth, own_lanes)
             for write, result in zip(point.writers, results_by_group, strict=False):
                 write(threads, result[index])
             threads.save(point.results)

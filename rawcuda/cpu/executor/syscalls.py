@@ -44,9 +44,8 @@ def _free(threads: ActiveThreads, addresses: Lanes) -> list[int]:
     for lane, address in zip(threads.lanes, addresses.tolist(), strict=True):
         if address and not context.heap.free(address):
             position = context.space.describe_address(address)
-            raise FaultError(
-                lane, f"it frees {address:#x}, which is no block from malloc; that address {position}"
-            )
+            problem = f"it frees {address:#x}, which is no block from malloc; that address {position}"
+            raise FaultError(lane, problem, kind="freed" if context.space.find_freed(address) else "other")
     return [0]
 
 

@@ -50,6 +50,13 @@ class ActiveThreads(dict[Register, Lanes]):
         """Return the threads at some positions of `lanes`. They see the register values written so far."""
         return ActiveThreads(self.batch, self.depth, self.lanes.take(positions), (self, positions))
 
+    def merge(self, subset: ActiveThreads, positions: Lanes, registers: Iterable[Register]) -> None:
+        """Take over the values that a subset has written to some registers."""
+        for register in registers:
+            merged = np.array(self.broadcast(self[register]))
+            merged[positions] = subset[register]
+            self[register] = merged
+
     def select(self, batch_values: Lanes) -> Lanes:
         """Return these threads' elements of an array that covers the whole batch."""
         return batch_values if len(batch_values) in (1, len(self.lanes)) else batch_values.take(self.lanes)

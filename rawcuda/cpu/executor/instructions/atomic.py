@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from rawcuda.cpu.executor import access, rounding
+from rawcuda.cpu.executor.access import Target, Update
 from rawcuda.cpu.executor.code import Step
 from rawcuda.cpu.executor.decoder import SINK, Decoder, lowers
 from rawcuda.cpu.executor.errors import UnsupportedError
@@ -69,7 +70,7 @@ def _atomic(decoder: Decoder) -> Step:
     is_atom, has_policy = decoder.opcode == "atom", "L2::cache_hint" in decoder.unread
     operands = decoder.operands(is_atom + 2 + (name == "cas") + has_policy)
     address, *sources = operands[is_atom : len(operands) - has_policy]
-    updating, (_, base, offset) = decode_access(decoder, "atomic update", address, ptx_type, length)
+    updating, (_, base, offset, _) = decode_access(decoder, "atomic update", address, ptx_type, length)
     readers = [
         [decoder.read(part, ptx_type) for part in decoder.elements(source, length)] for source in sources
     ]
@@ -86,23 +87,23 @@ def _atomic(decoder: Decoder) -> Step:
     decoder.routine.may_poll |= has_result
     decoder.routine.may_spin_on_lock |= name in ("cas", "exch")
 
-    def step(threads: ActiveThreads) -> None:
-        targets = access.locate(threads, updating, base(threads), offset)
+    def apply(threads: ActiveThreads, targets: list[Target]) -> Update:
         # All operands are read before any result is written, since they may be the same registers.
         elements = [[threads.broadcast(parts[n](threads)) for parts in readers] for n in range(length)]
-        for number, values in enumerate(elements):
-            old = np.empty(len(threads.lanes), dtype)
+        found = np.zeros((length, len(threads.lanes)), dtype)
+        for number, (values, old) in enumerate(zip(elements, found, strict=True)):
             for target in targets:
                 positions = slice(None) if target.positions is None else target.positions
                 index = threads.broadcast(target.index) if target.positions is None else target.index
-                is_shared = np.may_share_memory(target.view, threads.batch.shared.bytes)
+                is_shared = target.store is threads.batch.shared
                 memory, own_values = target.element(number).view(dtype), [v[positions] for v in values]
                 old[positions] = _apply(in_shared if is_shared else in_global, memory, index, own_values)
             if writers:
                 writers[number](threads, old)
         threads.batch.has_polled |= has_result
+        return Update(name, elements[0], found[0])
 
-    return step
+    return lambda threads: access.update(threads, updating, base(threads), offset, apply)
 
 
 def _operation_for(name: str, ptx_type: str, flushes_f32: bool) -> _Operation:

@@ -63,8 +63,10 @@ def _barrier(decoder: Decoder) -> Step:
 
     def arrive(threads: ActiveThreads) -> Transfers:
         batch, lanes = threads.batch, threads.lanes
-        barriers = _barrier_indices(batch, lanes, barrier.number(threads))
+        barriers = barrier_indices(batch, lanes, barrier.number(threads))
         np.add.at(batch.barrier_arrivals, barriers, _arrival_weights(batch, lanes))
+        if batch.checker:
+            batch.checker.arrive(lanes, barriers)
         return [Jump(next_block, threads.depth, lanes)]
 
     return arrive
@@ -84,7 +86,7 @@ class _BarrierRule:
         has_count = count.any()
         if len(lanes) == batch.alive_count and not has_count and (number == number[0]).all():
             return np.ones(len(lanes), bool)
-        barriers, early = _barrier_indices(batch, lanes, number), batch.barrier_arrivals
+        barriers, early = barrier_indices(batch, lanes, number), batch.barrier_arrivals
         alive_in_block = np.bincount(batch.block_of, batch.alive)
         has_whole_block = np.bincount(barriers)[barriers] == alive_in_block[barriers // BARRIERS_PER_BLOCK]
         if not has_count:
@@ -98,10 +100,10 @@ class _BarrierRule:
         _check_none_skipped(batch, lanes, count)
         _check_same_instruction(batch, lanes, instruction_id)
         if count.any():
-            batch.barrier_arrivals[_barrier_indices(batch, lanes, number)] = 0
+            batch.barrier_arrivals[barrier_indices(batch, lanes, number)] = 0
         if not self._reduction:
             return []
-        barriers = _barrier_indices(batch, lanes, number)
+        barriers = barrier_indices(batch, lanes, number)
         true_count = np.bincount(barriers, predicate).astype(np.int64)[barriers]
         if self._reduction == "and":
             return [true_count == np.bincount(barriers)[barriers]]
@@ -146,10 +148,10 @@ def _check_same_instruction(batch: Batch, lanes: Lanes, instruction_id: Lanes) -
 
 def _divergence_error(batch: Batch, waiter: int, offender: int, what_it_did: str) -> FaultError:
     problem = f"{_DIVERGENCE}: thread {batch.coordinates(int(offender))[1]} {what_it_did}"
-    return FaultError(waiter, problem, raw.CUDA_ERROR_LAUNCH_FAILED)
+    return FaultError(waiter, problem, raw.CUDA_ERROR_LAUNCH_FAILED, "barrier")
 
 
-def _barrier_indices(batch: Batch, lanes: Lanes, number: Lanes) -> Lanes:
+def barrier_indices(batch: Batch, lanes: Lanes, number: Lanes) -> Lanes:
     """Return the index of each thread's barrier among all the barriers of the batch."""
     return batch.block_of[lanes] * BARRIERS_PER_BLOCK + (number & BARRIERS_PER_BLOCK - 1)
 

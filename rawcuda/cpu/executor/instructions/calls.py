@@ -42,8 +42,10 @@ def _call(decoder: Decoder) -> Step:
         inner[CALLER], inner[FRAME_START] = call_site, _align_up(threads[FRAME_END], routine.frame_alignment)
         _set_frame_end(inner, inner[FRAME_START] + routine.frame_bytes)
         inner.save([CALLER, FRAME_START, FRAME_END])
+        if checker := threads.batch.checker:
+            checker.enter_frame(inner)
         for argument, parameter in zip(arguments, routine.parameters, strict=True):
-            parameter.put(inner, argument.get(threads, parameter.nbytes))
+            _pass_value(argument, threads, parameter, inner)
         return Jump(routine.entry, inner.depth, inner.lanes)
 
     if isinstance(callee, Routine):
@@ -87,7 +89,7 @@ def _return(decoder: Decoder) -> Step:
             inner = threads if len(indices) == 1 else threads.subset(np.flatnonzero(callers == index))
             outer = ActiveThreads(threads.batch, threads.depth - 1, inner.lanes)
             for target, result in zip(call_sites[index].results, routine.results, strict=False):
-                target.put(outer, result.get(inner, target.nbytes))
+                _pass_value(result, inner, target, outer)
             jumps.append(Jump(call_sites[index].next_block, outer.depth, outer.lanes))
         return jumps
 
@@ -121,6 +123,12 @@ def _save_or_restore_stack(decoder: Decoder) -> Step:
     read = decoder.read(stack_pointer, ptx_type)
     decoder.writes.append(FRAME_END)
     return lambda threads: _set_frame_end(threads, read(threads).astype(np.uint64))
+
+
+def _pass_value(source: Slot, sender: ActiveThreads, target: Slot, receiver: ActiveThreads) -> None:
+    target.put(receiver, source.get(sender, target.nbytes))
+    if checker := sender.batch.checker:
+        checker.pass_value(source, sender, target, receiver)
 
 
 def _decode_slots(decoder: Decoder, group: Operand) -> list[Slot]:
@@ -176,6 +184,8 @@ def _system_call(decoder: Decoder, name: str, arguments: list[Slot], results: li
         returned = syscall.run(threads, *values)
         for slot in results:
             slot.put(threads, [np.array(returned, np.uint64)])
+            if checker := threads.batch.checker:
+                checker.return_from_system(name, threads, slot, returned)
         return [Jump(next_block, threads.depth, threads.lanes)]
 
     return step

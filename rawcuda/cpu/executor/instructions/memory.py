@@ -44,7 +44,7 @@ def decode_access(
     # There are no caches here, so hints about them change nothing.
     decoder.ignore(*_CACHE_HINTS)
     size = DTYPES[ptx_type].itemsize
-    return Access(address.space, verb, size, vector_length, order or "weak", scope), address
+    return Access(address.space, verb, size, vector_length, order or "weak", scope, address.pointer), address
 
 
 def _decode_load_or_store(decoder: Decoder, verb: str, operand: Operand) -> tuple[str, Access, Address]:
@@ -60,7 +60,7 @@ def _decode_load_or_store(decoder: Decoder, verb: str, operand: Operand) -> tupl
 @lowers("ld ldu")
 def _load(decoder: Decoder) -> Step:
     target, source, *_cache_policy = decoder.operands(2, 3)
-    ptx_type, reading, (_, base, offset) = _decode_load_or_store(decoder, "read", source)
+    ptx_type, reading, (_, base, offset, _) = _decode_load_or_store(decoder, "read", source)
     registers = decoder.elements(target, reading.vector_length)
     writers = [decoder.write(register, ptx_type, wider=True) for register in registers]
     # These are the loads with which a loop can wait for another thread's store.
@@ -82,7 +82,7 @@ def _store(decoder: Decoder) -> Step:
     if "const" in decoder.unread:
         raise InvalidPtxError("'st' cannot write to the .const state space")
     target, source, *_cache_policy = decoder.operands(2, 3)
-    ptx_type, writing, (_, base, offset) = _decode_load_or_store(decoder, "write", target)
+    ptx_type, writing, (_, base, offset, _) = _decode_load_or_store(decoder, "write", target)
     values = decoder.elements(source, writing.vector_length)
     readers = [decoder.read(value, ptx_type, wider=True) for value in values]
     decoder.block.writes_memory |= writing.space != "local"
@@ -125,9 +125,26 @@ def _is_in_space(decoder: Decoder) -> Step:
     return lambda threads: write(threads, is_in_space(threads, read(threads)))
 
 
-@lowers("membar fence prefetch prefetchu applypriority discard griddepcontrol setmaxnreg pmevent")
+@lowers("membar fence")
+def _fence(decoder: Decoder) -> Step:
+    """Every access is visible to all threads at once here, so only the search for races needs fences."""
+    modifiers = set(decoder.unread)
+    if "proxy" in modifiers or "mbarrier_init" in modifiers:
+        return _no_operation(decoder)
+    decoder.unread.clear()
+    scope = next((scope for scope in _SCOPES if scope in modifiers), "gpu")
+    order = next((order for order in ("acquire", "release") if order in modifiers), "acq_rel")
+
+    def step(threads: ActiveThreads) -> None:
+        if checker := threads.batch.checker:
+            checker.fence(threads.lanes, order, scope)
+
+    return step
+
+
+@lowers("prefetch prefetchu applypriority discard griddepcontrol setmaxnreg pmevent")
 def _no_operation(decoder: Decoder) -> Step:
-    """Fences and hints have no effect here, since every access is visible to all threads at once."""
+    """Hints have no effect here, since there are no caches."""
     decoder.unread.clear()
     return lambda _threads: None
 
@@ -165,16 +182,13 @@ def _start_copy(decoder: Decoder) -> Step:
     symbol = decoder.resolve(limit) if isinstance(limit, Name) else None
     is_predicate = isinstance(symbol, Register) and symbol.dtype == bool
     read_limit = decoder.read(limit, "pred" if is_predicate else "u32")
+    writing = Access("shared", "write", 4, size // 4, "async", pointer=target.pointer)
 
     def step(threads: ActiveThreads) -> None:
         limits = threads.broadcast(~read_limit(threads) * size if is_predicate else read_limit(threads))
         words = _read_padded(threads, source, size, limits)
         base = threads.broadcast(target.base(threads))
-        # The destination is checked now, so that a fault is blamed on this instruction and not on the wait.
-        access.locate(threads, Access("shared", "write", 4, size // 4), base, target.offset)
-        group = threads.batch.groups_committed[threads.lanes]
-        copy = AsyncCopy(threads.lanes, group, access.add_offset(base, target.offset), words)
-        threads.batch.async_copies.append(copy)
+        access.store(threads, writing, base, target.offset, list(words.T))
 
     return step
 
@@ -183,15 +197,13 @@ def _read_padded(threads: ActiveThreads, source: Address, size: int, limits: Lan
     """Return a row of `size` bytes for each thread, as 32-bit words. The bytes beyond its limit are zero."""
     data, base = np.zeros((len(threads.lanes), size), np.uint8), threads.broadcast(source.base(threads))
     if len(full := np.flatnonzero(limits >= size)):
-        words = access.load(
-            threads.subset(full), Access("global", "read", 4, size // 4), base[full], source.offset
-        )
+        reading = Access("global", "read", 4, size // 4, pointer=source.pointer)
+        words = access.load(threads.subset(full), reading, base[full], source.offset)
         data.view(np.uint32)[full] = np.transpose(words)
     for byte in range(int(limits[limits < size].max(initial=0))):
         short = np.flatnonzero((limits < size) & (limits > byte))
-        (data[short, byte],) = access.load(
-            threads.subset(short), Access("global", "read", 1), base[short], source.offset + byte
-        )
+        reading = Access("global", "read", 1, pointer=source.pointer)
+        (data[short, byte],) = access.load(threads.subset(short), reading, base[short], source.offset + byte)
     return data.view(np.uint32)
 
 
@@ -206,9 +218,10 @@ def _finish_copies(threads: ActiveThreads, pending_groups: int) -> None:
         is_old = copy.group < batch.groups_committed[copy.lanes] - pending_groups
         is_due = is_old & np.isin(copy.lanes, threads.lanes)
         if is_due.any():
-            owners = ActiveThreads(batch, threads.depth, copy.lanes[is_due])
-            words = list(np.ascontiguousarray(copy.words[is_due].T))
-            access.store(owners, Access("shared", "write", 4, len(words)), copy.addresses[is_due], 0, words)
+            due = AsyncCopy(*(column[is_due] for column in copy))
+            batch.shared.views[4][due.first_word[:, None] + np.arange(due.words.shape[1])] = due.words
+            if batch.checker:
+                batch.checker.finish_copy(due)
         if not is_due.all():
             remaining.append(AsyncCopy(*(column[~is_due] for column in copy)))
     batch.async_copies = remaining

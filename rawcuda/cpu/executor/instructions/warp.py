@@ -207,11 +207,11 @@ def _move_matrices(decoder: Decoder) -> Step:
     for required in ("sync", "aligned", "m8n8", "b16"):
         decoder.choice(required)
     vector, address = decoder.operands(2)[:: 1 if is_load else -1]
-    space, base, offset = decoder.address(address, decode_space(decoder))
+    space, base, offset, pointer = decoder.address(address, decode_space(decoder))
     registers = decoder.elements(vector, count)
     writers = [decoder.write(register, "b32") for register in registers if is_load]
     readers = [decoder.read(register, "b32") for register in registers if not is_load]
-    row_access = Access(space, "read" if is_load else "write", 2, 8)
+    row_access = Access(space, "read" if is_load else "write", 2, 8, pointer=pointer)
     decoder.block.writes_memory |= not is_load
 
     def step(threads: ActiveThreads) -> None:

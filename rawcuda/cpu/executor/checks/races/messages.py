@@ -1,0 +1,181 @@
+"""The order that threads create by passing messages: a fence and a strong write, then a read and a fence.
+
+This follows the release and acquire patterns of the PTX memory model. It also accepts the forms that CUDA
+programs commonly use, and that work because a fence acts on the whole multiprocessor:
+
+- The fence and the strong access may be in different threads, with a barrier between them.
+- A fence directly before an atomic update acquires what that update reads, as in a last-block reduction.
+- A volatile or atomic access needs no acquire before it, since it does not use the multiprocessor's cache.
+"""
+
+from __future__ import annotations
+
+import numpy as np
+
+from rawcuda.cpu.executor.batch import BARRIERS_PER_BLOCK, Batch
+from rawcuda.cpu.executor.checks.races import causality
+from rawcuda.cpu.executor.checks.races.causality import Graph, location_agent, starts_of_runs, tile_agent
+from rawcuda.cpu.executor.checks.races.clocks import BLOCK, THREAD, Clocks
+from rawcuda.cpu.executor.checks.races.kinds import BLOCK_SCOPE, DEVICE_SCOPE, NO_SCOPE
+from rawcuda.cpu.memory import Lanes
+
+_SCOPES = (BLOCK_SCOPE, DEVICE_SCOPE)
+_LOCATION, _RELEASE, _STAMP, _SCOPE = range(4)
+
+
+class Messages:
+    """What each thread of a batch has learnt from others, and what its next strong write would pass on."""
+
+    def __init__(self, batch: Batch, clocks: Clocks, graph: Graph) -> None:
+        count = batch.thread_count
+        self._clocks = clocks
+        self._graph = graph
+        # The first row has the node of all that a thread has learnt. The row of each scope has that of all
+        # that fences of that scope have made ready to be released.
+        self._nodes = np.zeros((3, count), np.int64)
+        self._at_barriers = np.zeros((3, len(batch.blocks) * BARRIERS_PER_BLOCK), np.int64)
+        self.learnt = self._nodes[0]
+        # A fence gets its nodes only when they are needed, because often every thread runs one.
+        self._fence_times = np.zeros((3, count), np.int64)
+        self._is_fence_new = np.zeros((3, count), bool)
+        self._scope_just_fenced = np.zeros(count, np.int8)
+        # So does a thread's latest observation, because a thread that spins replaces it again and again.
+        self._observed = np.zeros((4, count), np.int64)
+        self._last_released = np.zeros((2, count), np.int64)
+
+    def fence(self, lanes: Lanes, order: str, scope: int, now: int) -> None:
+        self.record_observations(lanes)
+        if order != "release" and len(informed := lanes[self.learnt[lanes] != 0]):
+            self._acquire(informed, scope)
+        if order != "acquire":
+            self._fence_times[scope, lanes], self._is_fence_new[scope, lanes] = now, True
+            if scope == DEVICE_SCOPE:
+                self._is_fence_new[BLOCK_SCOPE, lanes] = self._nodes[BLOCK_SCOPE, lanes] = 0
+        self._scope_just_fenced[lanes] = scope if order == "acq_rel" else NO_SCOPE
+
+    def _acquire(self, lanes: Lanes, scope: int) -> None:
+        nodes = self.learnt[lanes]
+        is_start = starts_of_runs(nodes)
+        fences = self._graph.add(causality.FENCE, nodes[is_start], scope=scope)
+        self.learnt[lanes] = fences[is_start.cumsum() - 1]
+
+    def take_scope_just_fenced(self, lanes: Lanes) -> Lanes:
+        """Return the scope of each thread's fence, if it has made no strong access since."""
+        scopes = self._scope_just_fenced[lanes]
+        self._scope_just_fenced[lanes] = NO_SCOPE
+        return scopes
+
+    def release(self, latest: Lanes, cells: Lanes, lanes: Lanes, locations: Lanes, writes: Lanes) -> Lanes:
+        """Extend the release sequences of some cells, for the threads that `writes` chooses.
+
+        `latest` has each cell's last release. The result has the last one when each thread's turn came.
+        """
+        found = latest[cells]
+        if not len(writers := np.flatnonzero(writes)):
+            return found
+        self._record_fences(lanes[writers])
+        released = self._nodes[1:, lanes[writers]]
+        # A thread that polls with an atomic would otherwise release the same thing each time.
+        news = np.stack([locations[writers], released.max(axis=0)])
+        is_news = (news != self._last_released[:, lanes[writers]]).any(axis=0) | (found[writers] == 0)
+        self._last_released[:, lanes[writers]] = news
+        scopes, index = (released * is_news).nonzero()
+        if not len(index):
+            return found
+        self._graph.has_block_releases |= not scopes.all()
+        turns = cells * len(cells) + np.arange(len(cells))
+        order = np.argsort(turns[writers[index]], kind="stable")
+        scopes, index = scopes[order], index[order]
+        writers = writers[index]
+        blocks = self._clocks.ids[lanes[writers]] >> BLOCK
+        nodes = self._graph.extend(
+            latest,
+            cells[writers],
+            causality.RELEASE,
+            other=released[scopes, index],
+            scope=scopes + 1,
+            block=blocks,
+        )
+        before = np.searchsorted(turns[writers], turns, "right") - 1
+        return np.where((before >= 0) & (cells[writers[before]] == cells), nodes[before], found)
+
+    def observe(self, lanes: Lanes, locations: Lanes, releases: Lanes, stamps: Lanes, scopes: Lanes) -> None:
+        """Note strong reads. `scopes` says how far each is itself an acquire."""
+        observed = self._observed
+        is_replaced = (observed[_LOCATION][lanes] == locations) & (observed[_SCOPE][lanes] <= scopes)
+        if not is_replaced.all():
+            self.record_observations(lanes[~is_replaced])
+        # A thread has still seen a release if a later store has ended its sequence.
+        releases = np.maximum(releases, observed[_RELEASE][lanes])
+        for row, values in enumerate((locations, releases, stamps, scopes)):
+            observed[row][lanes] = values
+
+    def record_observations(self, lanes: Lanes) -> None:
+        """Bring `learnt` up to date for some threads, which must be distinct."""
+        if len(lanes := lanes[self._observed[_STAMP][lanes] != 0]):
+            locations, releases, stamps, scopes = self._observed[:, lanes]
+            self.learnt[lanes] = self._graph.add(
+                causality.OBSERVATION,
+                self.learnt[lanes],
+                other=releases,
+                agent=location_agent(locations),
+                time=stamps,
+                scope=scopes,
+                block=self._clocks.ids[lanes] >> BLOCK,
+            )
+            self._observed[:, lanes] = 0
+
+    def forget(self, lanes: Lanes, nodes: Lanes) -> None:
+        """Make some threads know only what they knew when `learnt` had these nodes."""
+        self.learnt[lanes], self._observed[:, lanes] = nodes, 0
+
+    def _record_fences(self, lanes: Lanes) -> None:
+        for scope in _SCOPES:
+            if len(fenced := lanes[self._is_fence_new[scope][lanes]]):
+                self._record_fence(fenced, scope, THREAD)
+
+    def _record_fence(self, lanes: Lanes, scope: int, level: int) -> None:
+        """Add the nodes of what happened before the last fence of some threads, or of their whole tiles."""
+        graph, ready, lanes = self._graph, self._nodes[scope], np.sort(lanes)
+        self._is_fence_new[scope, lanes] = False
+        agents, times = tile_agent(self._clocks.ids[lanes], level), self._fence_times[scope, lanes]
+        ready[lanes] = graph.add(
+            causality.SEEN, ready[lanes], other=self.learnt[lanes], agent=agents, time=times
+        )
+        for seers, seen_level, ids, times in self._clocks.seen_by(lanes):
+            graph.extend(ready, seers, causality.SEEN, agent=tile_agent(ids, seen_level), time=times)
+
+    def _record_fences_of_tiles(self, lanes: Lanes, leaders: Lanes, scope: int, level: int) -> None:
+        """Where a whole tile ran a fence together, let the nodes of its leader stand for all its threads."""
+        times = self._fence_times[scope]
+        is_uneven = times == 0
+        is_uneven[leaders[times[lanes] != times[leaders]]] = True
+        is_together = ~is_uneven[leaders]
+        self._record_fence(lanes[is_together & (lanes == leaders)], scope, level)
+        self._is_fence_new[scope][lanes[is_together]] = False
+
+    def synchronize(self, lanes: Lanes, leaders: Lanes, level: int | None) -> None:
+        """Share all that is known among the threads with one leader, before their clocks advance.
+
+        `level` is that of the tiles that they form, or None if they form none.
+        """
+        for scope in _SCOPES:
+            if level is not None and self._is_fence_new[scope][lanes].any():
+                self._record_fences_of_tiles(lanes, leaders, scope, level)
+        self.record_observations(lanes)
+        self._record_fences(lanes)
+        for nodes in self._nodes:
+            if ((own := nodes.take(lanes)) != nodes.take(leaders)).any():
+                self._graph.join(joined := np.zeros_like(nodes), leaders, own)
+                nodes[lanes] = joined.take(leaders)
+
+    def arrive(self, lanes: Lanes, barriers: Lanes) -> None:
+        """Leave all that some threads know at their barriers, for the threads that will depart from those."""
+        self.record_observations(lanes)
+        self._record_fences(lanes)
+        for ends, nodes in zip(self._at_barriers, self._nodes, strict=True):
+            self._graph.join(ends, barriers, nodes.take(lanes))
+
+    def depart(self, lanes: Lanes, barriers: Lanes) -> None:
+        self._nodes[:, lanes] = self._at_barriers[:, barriers]
+        self._at_barriers[:, barriers] = 0

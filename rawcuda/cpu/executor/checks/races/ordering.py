@@ -1,0 +1,213 @@
+"""Turns the synchronizing instructions of a batch into changes of its clocks, messages and locks."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from rawcuda.cpu.executor.access import Update
+from rawcuda.cpu.executor.batch import Batch
+from rawcuda.cpu.executor.checks.races import reports
+from rawcuda.cpu.executor.checks.races.causality import Graph, starts_of_runs
+from rawcuda.cpu.executor.checks.races.clocks import BLOCK, Clocks, Timeline
+from rawcuda.cpu.executor.checks.races.kinds import BLOCK_SCOPE, DEVICE_SCOPE, NO_SCOPE, Kind, reach_of
+from rawcuda.cpu.executor.checks.races.locks import Locks
+from rawcuda.cpu.executor.checks.races.messages import Messages
+from rawcuda.cpu.executor.checks.races.search import Searches
+from rawcuda.cpu.executor.checks.races.visits import Visit
+from rawcuda.cpu.executor.instructions.barrier import barrier_indices
+from rawcuda.cpu.executor.instructions.warp import Warps
+from rawcuda.cpu.executor.types import unsigned
+from rawcuda.cpu.memory import Lanes
+
+# These are the keys of two columns of a history.
+_LATEST_RELEASE = "latest release"
+_UNFENCED_LOCK = "lock of the last store, if that had no acquire before it"
+
+
+class Ordering:
+    """All that orders the threads of one batch. A kernel that only uses barriers pays only for the clocks."""
+
+    def __init__(self, batch: Batch, timeline: Timeline, graph: Graph) -> None:
+        self.clocks = Clocks(batch, timeline.id_mask)
+        self._batch = batch
+        self._timeline = timeline
+        self._graph = graph
+        self._searches = Searches(graph, timeline)
+        self._messages: Messages | None = None
+        self._locks: Locks | None = None
+
+    @property
+    def has_messages(self) -> bool:
+        """Whether any thread of the launch has released anything."""
+        return self._graph.has_releases
+
+    def has_polled(self, lane: int) -> bool:
+        return bool(self._messages and self._messages.learnt[lane])
+
+    def _start_messages(self) -> Messages:
+        if self._messages is None:
+            self._messages = Messages(self._batch, self.clocks, self._graph)
+        return self._messages
+
+    def fence(self, lanes: Lanes, order: str, scope: str | None) -> None:
+        self._start_messages().fence(lanes, order, reach_of(scope), self._timeline.now)
+        if self._locks and order != "release":
+            self._locks.acquire(lanes, reach_of(scope))
+
+    def synchronize_warps(self, lanes: Lanes, masks: Lanes) -> None:
+        """Note a `__syncwarp`."""
+        lane_ids, size = self.clocks.ids[lanes] & 31, int(masks[0]).bit_count()
+        tile_masks = (1 << size) - 1 << (lane_ids & -size)
+        if size.bit_count() == 1 and (masks == tile_masks).all():
+            self._synchronize_tiles(lanes, size.bit_length() - 1)
+            return
+        members = masks & Warps(self._batch, lanes).ballot()
+        leaders = lanes - lane_ids + np.bitwise_count((members & -members) - 1)
+        self._share_messages(lanes, leaders, None)
+        self.clocks.synchronize_lanes(lanes, leaders, self._timeline.now)
+
+    def pass_barrier(self, lanes: Lanes, numbers: Lanes, thread_counts: Lanes) -> None:
+        """Note that threads go on from barriers. A count of 0 stands for the whole block."""
+        if thread_counts.any():
+            counted = thread_counts != 0
+            barriers = barrier_indices(self._batch, lanes[counted], numbers[counted])
+            self.arrive(lanes[counted], barriers)
+            self.clocks.depart(lanes[counted], barriers)
+            if self._messages:
+                self._messages.depart(lanes[counted], barriers)
+            lanes = lanes[~counted]
+        if len(lanes):
+            self._synchronize_tiles(lanes, BLOCK)
+
+    def arrive(self, lanes: Lanes, barriers: Lanes) -> None:
+        self._let_others_into_locks(lanes)
+        if self._messages:
+            self._messages.arrive(lanes, barriers)
+        self.clocks.arrive(lanes, barriers, self._timeline.now)
+
+    def _synchronize_tiles(self, lanes: Lanes, level: int) -> None:
+        if self._messages:
+            self._share_messages(lanes, lanes - self.clocks.ids[lanes] % (1 << level), level)
+        self.clocks.synchronize_tiles(lanes, level, self._timeline.now)
+
+    def _share_messages(self, lanes: Lanes, leaders: Lanes, level: int | None) -> None:
+        self._let_others_into_locks(lanes)
+        if self._messages:
+            self._messages.synchronize(lanes, leaders, level)
+
+    def _let_others_into_locks(self, lanes: Lanes) -> None:
+        """A lock that is held across a barrier is a group's, so the rules for one thread do not apply."""
+        if self._locks:
+            self._locks.acquire(lanes, DEVICE_SCOPE)
+            self._locks.note_dependence(lanes)
+
+    def read(self, visit: Visit) -> None:
+        """Note a load that has been checked."""
+        if self._locks:
+            self._locks.note_access(visit.lanes)
+            if not visit.kind.is_weak:
+                self._locks.acquire(visit.lanes, DEVICE_SCOPE)
+        if visit.kind.polls:
+            self._start_messages().take_scope_just_fenced(visit.lanes)
+            cells = visit.cells[:: visit.cells_per_thread]
+            self._observe(visit, visit.history.column(_LATEST_RELEASE)[cells], _acquired_scope(visit))
+
+    def write(self, visit: Visit) -> None:
+        """Note a store that has been checked. A strong one ends the release sequence of its location."""
+        lanes, history = visit.lanes, visit.history
+        if self._locks:
+            assert visit.elements
+            if not visit.kind.is_weak:
+                self._locks.write(lanes, visit.locations, visit.own(unsigned(visit.elements[0])))
+            self._locks.note_access(lanes)
+            lacks_acquire = self._locks.lacks_acquire(visit.cell_lanes)
+            if _UNFENCED_LOCK in history.columns or lacks_acquire.any():
+                history.column(_UNFENCED_LOCK)[visit.cells] = (
+                    self._locks.marks(visit.cell_lanes) * lacks_acquire
+                )
+        elif _UNFENCED_LOCK in history.columns:
+            history.columns[_UNFENCED_LOCK][visit.cells] = 0
+        if visit.kind.is_weak:
+            return
+        if _LATEST_RELEASE in history.columns:
+            history.columns[_LATEST_RELEASE][visit.cells] = 0
+        if self._messages or _is_release(visit):
+            # If several threads store to one place, only the last one's value can be read.
+            _, last_from_end = np.unique(visit.offsets[::-1], return_index=True)
+            stays = np.zeros(len(lanes), bool)
+            stays[-1 - last_from_end] = True
+            self._release(visit, stays)
+
+    def update(self, visit: Visit, update: Update) -> None:
+        """Note an atomic instruction that has been checked."""
+        if not (self._messages or visit.kind.polls or _is_release(visit)):
+            return
+        messages, lanes, scope = self._start_messages(), visit.lanes, _acquired_scope(visit)
+        old, first, new = (
+            visit.own(unsigned(v)) for v in (update.old, update.operands[0], update.operands[-1])
+        )
+        is_cas = update.name == "cas"
+        writes = (old == first) & (old != new) if is_cas else np.ones(len(lanes), bool)
+        scopes = scope if is_cas else np.maximum(messages.take_scope_just_fenced(lanes), scope)
+        if self._locks and writes.any():
+            is_replaced = update.name in ("cas", "exch")
+            self._locks.write(lanes[writes], visit.locations[writes], new[writes] if is_replaced else None)
+        releases = self._release(visit, writes)
+        if visit.kind.polls:
+            self._observe(visit, releases, scopes)
+        if is_cas and visit.kind.polls and writes.any():
+            self._locks = self._locks or Locks(messages, self._batch.thread_count)
+            self._locks.take(lanes[writes], visit.locations[writes], old[writes], scope)
+
+    def _release(self, visit: Visit, writes: Lanes) -> Lanes:
+        messages, cells = self._start_messages(), visit.cells[:: visit.cells_per_thread]
+        if _is_release(visit):
+            messages.fence(visit.lanes[writes], "release", visit.kind.scope, visit.time)
+        return messages.release(
+            visit.history.column(_LATEST_RELEASE), cells, visit.lanes, visit.locations, writes
+        )
+
+    def _observe(self, visit: Visit, releases: Lanes, scopes: Lanes) -> None:
+        stamps = visit.stamps[:: visit.cells_per_thread]
+        self._start_messages().observe(visit.lanes, visit.locations, releases, stamps, scopes)
+        if self._locks and visit.kind.strength == "strong":
+            self._locks.note_dependence(visit.lanes, visit.locations)
+
+    def find_unordered(
+        self, visit: Visit, suspects: Lanes, kind: Kind, earlier: Lanes
+    ) -> tuple[int, str | None] | None:
+        """Look among some cells of a visit for one that no message orders after its `earlier` access.
+
+        Return its index and, if a fence is to blame, what is missing. Return None if all are ordered.
+        """
+        messages, lanes = self._messages, visit.cell_lanes[suspects]
+        if messages is None:
+            return int(suspects[0]), None
+        skips_cache = not visit.kind.is_weak or visit.kind.skips_cache
+        scopes = np.full(len(lanes), DEVICE_SCOPE if skips_cache else NO_SCOPE)
+        if self._locks:
+            self._locks.note_dependence(lanes)
+            if visit.kind.verb == "write":
+                scopes[self._locks.lacks_acquire(lanes)] = NO_SCOPE
+        is_strong_write = kind.verb != "read" and not kind.is_weak
+        locations = visit.cell_locations(suspects) if is_strong_write else None
+        messages.record_observations(lanes[starts_of_runs(lanes)])
+        nodes = messages.learnt[lanes]
+        if (index := self._searches.first_unordered(earlier, nodes, scopes, locations)) is not None:
+            missing = reports.missing_fence(self._searches, int(nodes[index]), int(earlier[index]))
+            return int(suspects[index]), missing
+        if self._locks and kind.verb == "write" and _UNFENCED_LOCK in visit.history.columns:
+            marks = visit.history.columns[_UNFENCED_LOCK][visit.cells[suspects]]
+            is_far = (earlier ^ visit.stamps[suspects]) & self._timeline.id_mask >= 1 << BLOCK
+            is_same_lock = (marks != 0) & (marks >> 2 == self._locks.marks(lanes) >> 2)
+            if (is_unfenced := is_same_lock & ((marks & 3 < BLOCK_SCOPE) | is_far)).any():
+                return int(suspects[is_unfenced.argmax()]), reports.UNFENCED_LOCK
+        return None
+
+
+def _is_release(visit: Visit) -> bool:
+    return visit.request.access.order in ("release", "acq_rel")
+
+
+def _acquired_scope(visit: Visit) -> int:
+    return visit.kind.scope if visit.request.access.order in ("acquire", "acq_rel") else NO_SCOPE
