@@ -21,11 +21,19 @@ class Context:
     """What a CUcontext handle refers to. After a reset, a primary context's handle refers to a new one."""
 
     def __init__(
-        self, handle: int, context_id: int, device: int, flags: int, space: AddressSpace, worker: Worker
+        self,
+        handle: int,
+        context_id: int,
+        device: int,
+        multiprocessors: int,
+        flags: int,
+        space: AddressSpace,
+        worker: Worker,
     ) -> None:
         self.handle = handle
         self.id = context_id
         self.device = device
+        self.multiprocessors = multiprocessors
         self.flags = flags
         self.space = space
         self.worker = worker
@@ -38,6 +46,7 @@ class Context:
             raw.CU_LIMIT_PRINTF_FIFO_SIZE: 1 << 20,
             raw.CU_LIMIT_MALLOC_HEAP_SIZE: 8 << 20,
         }
+        self.running_kernels: list[Callable[[], str]] = []
         self.default_stream = Stream(self, is_blocking=True)
         self.capturing_streams: dict[Stream, Capture] = {}
         # These map streams to their last tasks. They leave out idle streams, so that those cost no time.
