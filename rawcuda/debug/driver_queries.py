@@ -1,9 +1,10 @@
-"""What the driver and the operating system know of an address. Asking changes nothing."""
+"""Asks the driver and the operating system about addresses and devices. These queries change nothing."""
 
 from __future__ import annotations
 
 import contextlib
 import ctypes
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -15,14 +16,16 @@ _LABELS = {"device": "device memory", "managed": "managed memory", "pinned": "pi
 
 
 @dataclass(eq=False)
-class Known(Span):
+class DriverAllocation(Span):
+    """An allocation as the driver knows it. `kind` is "device", "managed" or "pinned"."""
+
     kind: str
     device: int
-    context: int | None  # its id; mapped and pooled memory has none
+    context: int | None  # This is the context's id. Mapped and pooled memory belongs to no context.
 
 
-def known_to_driver(cu: raw.Api, address: int) -> Known | None:
-    """It needs no current context."""
+def driver_allocation_at(cu: raw.Api, address: int) -> DriverAllocation | None:
+    """Return the allocation that contains an address, or None. No context needs to be current."""
     if (kind := memory_kind(cu, address)) is None:
         return None
     start, nbytes, device, handle = (
@@ -31,11 +34,13 @@ def known_to_driver(cu: raw.Api, address: int) -> Known | None:
     )
     context = ctypes.c_ulonglong()
     has_context = handle and not cu.unchecked.cuCtxGetId(handle, context)
-    return Known(start, nbytes, _LABELS[kind], kind, device, context.value if has_context else None)
+    return DriverAllocation(
+        start, nbytes, _LABELS[kind], kind, device, context.value if has_context else None
+    )
 
 
 def host_mapping(address: int) -> Span | None:
-    """The readable host memory around an address. Only Linux tells."""
+    """Return the readable host memory around an address. On systems other than Linux, return None."""
     with contextlib.suppress(OSError):
         for line in Path("/proc/self/maps").read_bytes().splitlines():
             span, permissions = line.split()[:2]
@@ -43,3 +48,20 @@ def host_mapping(address: int) -> Span | None:
             if start <= address < end and permissions.startswith(b"r"):
                 return Span(start, end - start, "ordinary host memory")
     return None
+
+
+def device_attribute(cu: raw.Api, attribute: int) -> int:
+    """Return an attribute of the current context's device."""
+    cu.cuCtxGetDevice(device := raw.CUdevice())
+    cu.cuDeviceGetAttribute(answer := ctypes.c_int(), attribute, device)
+    return answer.value
+
+
+@contextlib.contextmanager
+def made_current(cu: raw.Api, context: int) -> Iterator[None]:
+    """Make a context current for the `with` block."""
+    cu.cuCtxPushCurrent(context)
+    try:
+        yield
+    finally:
+        cu.unchecked.cuCtxPopCurrent(None)

@@ -1,27 +1,31 @@
-"""Finds out what is at an address, asking the best informed first."""
+"""Finds out what is at an address, from rawcuda's objects, debug mode's ledger, the driver or the system."""
 
 from __future__ import annotations
 
 import contextlib
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from rawcuda import raw
 from rawcuda.debug import diagnoses, inventory
-from rawcuda.debug.driver_queries import Known, host_mapping, known_to_driver
+from rawcuda.debug.driver_queries import DriverAllocation, driver_allocation_at, host_mapping
 from rawcuda.debug.inventory import Item
-from rawcuda.debug.mode.debugger import Debugger
-from rawcuda.debug.mode.ledger import Block, Ledger
+from rawcuda.debug.mode.ledger import Block
+from rawcuda.debug.mode.monitor import monitor_of
 from rawcuda.errors import Error
 from rawcuda.spans import NEAR_NULL, Span, nearest
 
-_JUST_OUTSIDE = 4096
-_MOST_HOLDERS = 6
+# These are the kinds of live memory that a device can use.
+DEVICE_KINDS = ("buffer", "global", "kept", "device", "managed", "pinned")
+
+# An address that is closer than this to a buffer is described as just outside it.
+_NEARBY_BYTES = 4096
+_MAX_HOLDERS_SHOWN = 6
 
 
 class Finding(NamedTuple):
-    """`str()` of it is a sentence that lacks only its subject."""
+    """What is at an address. As text it is a sentence without its subject, such as "is a null pointer"."""
 
     kind: str
     predicate: str
@@ -29,71 +33,65 @@ class Finding(NamedTuple):
     device: int | None = None
     context: int | None = None
     holders: tuple[str, ...] = ()
-    stories: tuple[str, ...] = ()
+    diagnoses: tuple[str, ...] = ()
 
     def __str__(self) -> str:
         text = self.predicate
         if self.device is not None:
             text += f", on device {self.device}" + (f" in context {self.context}" if self.context else "")
         if self.holders:
-            more = f" and {len(self.holders) - _MOST_HOLDERS:,} more" if self.holders[_MOST_HOLDERS:] else ""
-            text += f". It is held by {', '.join(self.holders[:_MOST_HOLDERS])}{more}"
-        return ". ".join([text, *self.stories])
+            hidden = len(self.holders) - _MAX_HOLDERS_SHOWN
+            text += f". It is held by {', '.join(self.holders[:_MAX_HOLDERS_SHOWN])}"
+            text += f" and {hidden:,} more" if hidden > 0 else ""
+        return ". ".join([text, *self.diagnoses])
 
 
-class MemorySnapshot:
-    """What is live on some drivers at one moment."""
-
-    DEVICE_KINDS = ("buffer", "global", "kept", "device", "managed", "pinned")
+class AddressIdentifier:
+    """Identifies addresses on some drivers. It asks the best informed source first."""
 
     def __init__(self, apis: Sequence[raw.Api]) -> None:
         self._apis = [api for api in apis if api.supports("cuPointerGetAttribute")]
-        self._items = [item for state in inventory.states_of(apis) for item in inventory.items(state)]
-        self._ledgers: list[Ledger] = [
-            debugger._monitor.ledger
-            for api in apis
-            if isinstance(debugger := api.capabilities.debugger, Debugger)
-        ]
+        self._states = inventory.states_of(apis)
+        self._ledgers = [monitor.ledger for monitor in map(monitor_of, apis) if monitor]
 
     def identify(self, address: int, nbytes: int = 1, *, was_float32: bool = False) -> Finding:
+        """Describe the range of `nbytes` at an address. `was_float32` says that it may have been rounded."""
         if not address:
             return Finding("null", "is a null pointer")
         found = (
-            self._ours(address, nbytes) or self._recorded(address, nbytes) or self._outside(address, nbytes)
+            self._in_our_objects(address, nbytes)
+            or self._in_a_ledger(address, nbytes)
+            or self._elsewhere(address, nbytes)
         )
         # An address that was rounded may well land in other memory, though seldom at its very start.
-        if found.kind in self.DEVICE_KINDS and found.span and found.span.start == address and not was_float32:
+        if found.kind in DEVICE_KINDS and found.span and found.span.start == address and not was_float32:
             return found
-        live = [*self._items, *(b.usable for ledger in self._ledgers for b in ledger.live_blocks())]
-        likely = [*diagnoses.mangled_addresses(address, live)]
+        likely = [*diagnoses.of_mangled_address(address, self._live_near)]
         if found.kind == "unknown" and not likely:
-            likely += diagnoses.data_in(address)
-        return found._replace(stories=(*found.stories, *likely))
+            likely += diagnoses.of_data(address)
+        return found._replace(diagnoses=tuple(likely))
 
-    def _ours(self, address: int, nbytes: int) -> Finding | None:
-        inside = [item for item in self._items if item.holds(address) or item.start == address]
-        return of_item(inside[0], address, nbytes if inside[0].nbytes else 0) if inside else None
+    def _in_our_objects(self, address: int, nbytes: int) -> Finding | None:
+        item = next(filter(None, (inventory.item_at(state, address) for state in self._states)), None)
+        return finding_for(item, address, nbytes if item.nbytes else 0) if item else None
 
-    def _recorded(self, address: int, nbytes: int) -> Finding | None:
+    def _in_a_ledger(self, address: int, nbytes: int) -> Finding | None:
         for ledger in self._ledgers:
-            block = ledger.blocks.find(address)
-            if block is None and not self._known(address):
-                block = ledger.ghost_at(address)
+            block = ledger.block_at(address)
+            if block is None and not self._driver_allocation(address):
+                block = ledger.released_block_at(address)
             if block:
-                return _of_block(block, address, nbytes)
+                return _finding_for_block(block, address, nbytes)
         return None
 
-    def _outside(self, address: int, nbytes: int) -> Finding:
-        known, neighbour = self._known(address), nearest(self._items, address)
-        # The driver knows a kept entry's padding as memory.
-        is_close = neighbour and neighbour.distance_to(address) < _JUST_OUTSIDE
-        if (
-            neighbour
-            and is_close
-            and (not known or (neighbour.kind == "kept" and known.start == neighbour.start))
-        ):
-            return of_item(neighbour, address, nbytes)._replace(kind=_side(neighbour, address), holders=())
-        if entry := _kept_elsewhere(address):
+    def _elsewhere(self, address: int, nbytes: int) -> Finding:
+        known = self._driver_allocation(address)
+        neighbour = nearest(self._items_near(address, _NEARBY_BYTES), address)
+        if neighbour and (not known or _is_padding_of(neighbour, known)):
+            return finding_for(neighbour, address, nbytes)._replace(
+                kind=_side(neighbour, address), holders=()
+            )
+        if entry := _unattached_kept_entry(address):
             return Finding("kept", f"{entry.relation_to(address)}, which this process has not got", entry)
         if known:
             predicate = f"{known.relation_to(address, nbytes)} that raw calls or another library allocated"
@@ -106,11 +104,20 @@ class MemorySnapshot:
             return Finding("host", "is in ordinary host memory, which is no device pointer; upload the data")
         return Finding("unknown", "is in no memory that rawcuda, the driver or the host knows of")
 
-    def _known(self, address: int) -> Known | None:
-        return next(filter(None, (known_to_driver(api, address) for api in self._apis)), None)
+    def _items_near(self, address: int, margin: int) -> Iterator[Item]:
+        return (item for state in self._states for item in inventory.items_near(state, address, margin))
+
+    def _live_near(self, address: int, margin: int) -> Iterator[Span]:
+        yield from self._items_near(address, margin)
+        for ledger in self._ledgers:
+            yield from ledger.live_near(address, margin)
+
+    def _driver_allocation(self, address: int) -> DriverAllocation | None:
+        return next(filter(None, (driver_allocation_at(api, address) for api in self._apis)), None)
 
 
-def of_item(item: Item, address: int, nbytes: int) -> Finding:
+def finding_for(item: Item, address: int, nbytes: int) -> Finding:
+    """Describe a range that is in or next to one of rawcuda's objects."""
     memory, predicate = item.memory, item.relation_to(address, nbytes)
     if memory and memory.read_only:
         predicate += ", read-only"
@@ -120,23 +127,24 @@ def of_item(item: Item, address: int, nbytes: int) -> Finding:
     return Finding(item.kind, predicate, item, item.state.device.ordinal, item.state.id, holders)
 
 
-def _of_block(block: Block, address: int, nbytes: int) -> Finding:
-    kind = (
-        "freed"
-        if block.freed
-        else block.kind
-        if block.usable.holds(address)
-        else _side(block.usable, address)
-    )
+def _finding_for_block(block: Block, address: int, nbytes: int) -> Finding:
+    live_kind = block.kind if block.usable.holds(address) else _side(block.usable, address)
     predicate = f"{block.usable.relation_to(address, nbytes)}, which was {' and '.join(block.history())}"
-    return Finding(kind, predicate, block.usable)
+    return Finding("freed" if block.freed else live_kind, predicate, block.usable)
+
+
+def _is_padding_of(item: Item, known: DriverAllocation) -> bool:
+    """Return whether the driver's memory is only what rounds up a kept entry or a reservation's rows."""
+    is_mapped = item.kind == "kept" or bool(item.memory and item.memory.source.kind == "reserved")
+    return is_mapped and known.context is None and known.start >= item.start
 
 
 def _side(span: Span, address: int) -> str:
     return "before_start" if address < span.start else "past_end"
 
 
-def _kept_elsewhere(address: int) -> Span | None:
+def _unattached_kept_entry(address: int) -> Span | None:
+    """Ask the keeper's daemon, if one is running, which of its entries is at an address."""
     if sys.platform != "linux":
         return None
     from rawcuda.keeper import connection, startup

@@ -49,10 +49,9 @@ class DriverCapabilities(NamedTuple):
     # the program waits. They take a `c_void_p.from_param` handle, and may call finished work unfinished.
     peek_stream: Callable[[Any], int] | None = None
     peek_event: Callable[[Any], int] | None = None
-    # Debug mode's state, if debug mode is part of this driver.
     # The driver runs or rewrites PTX, so `ctx.compile` gives it PTX and not a cubin.
     needs_ptx: bool = False
-    # The `rawcuda.debug.Debugger` that is part of this driver, if there is one.
+    # Debug mode's state, if debug mode is part of this driver.
     debugger: object = None
 
     def report(self, answers: list[DriverCapabilities]) -> int:

@@ -1,29 +1,32 @@
-"""`rawcuda.diagram`: what points to what, with the host on one side and the device on the other."""
+"""`rawcuda.diagram`, which draws what points to what on the host and on the device."""
 
 from __future__ import annotations
 
 import shutil
 import subprocess
-import sys
 
 from rawcuda.debug.diagrams import as_dot, as_text
 from rawcuda.debug.diagrams.boxes import Box
-from rawcuda.debug.diagrams.walk import Walk
+from rawcuda.debug.diagrams.walk import PointerWalk
 from rawcuda.errors import ArgumentError, DriverError
+from rawcuda.user_code import our_frames
 
 
 class Diagram:
-    """A snapshot. `str()` gives it as text, and a notebook shows it as a picture if Graphviz is installed."""
+    """A snapshot of some pointers and what they point to.
+
+    `str()` gives it as text. A notebook shows it as a picture, if Graphviz is installed.
+    """
 
     def __init__(self, boxes: list[Box]) -> None:
         self._boxes = boxes
 
     def dot(self) -> str:
-        """In Graphviz's language."""
+        """Return the diagram in Graphviz's DOT language."""
         return as_dot.render(self._boxes)
 
     def svg(self) -> str:
-        """This needs Graphviz's program `dot`."""
+        """Return the diagram as an SVG picture. Raises DriverError if Graphviz's `dot` is not installed."""
         if not shutil.which("dot"):
             raise DriverError(
                 "a picture needs Graphviz's `dot` on the PATH; print() shows the diagram as text"
@@ -51,11 +54,8 @@ def diagram(*things: object, max_boxes: int = 24, max_rows: int = 8, **named: ob
         raise ArgumentError(f"max_boxes and max_rows each take 2 or more, got {max_boxes!r} and {max_rows!r}")
     if not things and not named:
         raise ArgumentError("diagram takes what to draw, such as a tree, a module or a context")
-    caller = sys._getframe(1)
-    names = {
-        id(value): name
-        for name, value in (caller.f_globals | dict(caller.f_locals)).items()
-        if name[:1].isalpha()
-    }
+    caller = [*our_frames()][-1].f_back
+    variables = caller.f_globals | dict(caller.f_locals) if caller else {}
+    names = {id(value): name for name, value in variables.items() if name[:1].isalpha()}
     handles = [*((names.get(id(thing), ""), thing) for thing in things), *named.items()]
-    return Diagram(Walk(max_boxes, max_rows).from_handles(handles))
+    return Diagram(PointerWalk(max_boxes, max_rows).from_handles(handles))

@@ -1,4 +1,4 @@
-"""A diagram in Graphviz's language."""
+"""Renders a diagram in Graphviz's DOT language."""
 
 from __future__ import annotations
 
@@ -27,20 +27,23 @@ def render(boxes: list[Box]) -> str:
         )
         for box in (box for box in boxes if box.side == side):
             lines.append(f"{names[box]} [label=<{_table(box)}>]")
-            lines += (_void(names[box], index, row) for index, row in enumerate(box.rows) if row.is_dangling)
+            lines += (
+                _dangling_end(names[box], index, row) for index, row in enumerate(box.rows) if row.is_dangling
+            )
         lines.append("}")
-    passed: set[Box] = set()
+    drawn: set[Box] = set()
     for box in boxes:
         for index, row in enumerate(box.rows):
             tail = f"{names[box]}:{'head' if _is_one_arrow(box) else f'row{index}'}"
             if row.is_dangling:
-                lines.append(f'{tail}:e -> {names[box]}_void{index}:w [color="{_ALARM}", style=dashed]')
-            elif row.target in passed and _leads_to(row.target, box):  # it closes a cycle, so it goes left
+                lines.append(f'{tail}:e -> {names[box]}_dangling{index}:w [color="{_ALARM}", style=dashed]')
+            elif row.target in drawn and _leads_to(row.target, box):
+                # This arrow closes a cycle, so it is drawn from right to left.
                 lines.append(f'{names[row.target]}:head:e -> {tail}:w [dir=back, label="{row.note}"]')
             elif row.target:
                 head = f"{names[row.target]}:head:{'e' if row.target is box else 'w'}"
                 lines.append(f'{tail}:e -> {head} [label="{row.note}"]')
-        passed.add(box)
+        drawn.add(box)
     return "\n".join([*lines, "}", ""])
 
 
@@ -54,13 +57,14 @@ def _leads_to(start: Box, goal: Box) -> bool:
 
 
 def _is_one_arrow(box: Box) -> bool:
+    """Return whether a box holds one unnamed pointer, whose arrow can start at the box's heading."""
     return len(box.rows) == 1 and not box.rows[0].name and bool(box.rows[0].target or box.rows[0].is_dangling)
 
 
-def _void(name: str, index: int, row: Row) -> str:
+def _dangling_end(name: str, index: int, row: Row) -> str:
     detail = "<br/>".join(map(_text, row.note.split(", ", 1)))
     look = f'shape=box, style="dashed,rounded", color="{_ALARM}", fontcolor="{_ALARM}", fontsize=9'
-    return f"{name}_void{index} [{look}, label=<<b>dangling</b><br/>{detail}>]"
+    return f"{name}_dangling{index} [{look}, label=<<b>dangling</b><br/>{detail}>]"
 
 
 def _table(box: Box) -> str:
@@ -85,5 +89,5 @@ def _content(row: Row) -> str:
 
 
 def _text(text: str) -> str:
-    """Graphviz would read a backslash as the start of a substitution."""
+    """Escape text for an HTML label. Graphviz would read a backslash as the start of a substitution."""
     return html.escape(tidy(text)).replace("\\", "\\\\")

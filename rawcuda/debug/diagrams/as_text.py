@@ -1,4 +1,4 @@
-"""A diagram as two columns of text. Boxes are numbered, and a pointer names its target's number."""
+"""Renders a diagram as two columns of text. Boxes are numbered, and a pointer gives its target's number."""
 
 from __future__ import annotations
 

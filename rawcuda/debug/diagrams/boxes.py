@@ -1,32 +1,34 @@
-"""What a diagram is made of."""
+"""The boxes and rows that a diagram is made of."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
-_LONGEST_TEXT = 80
+_MAX_TEXT_LENGTH = 80
 
 
 class Row(NamedTuple):
-    """A value, or a pointer: to a `target`, or to what `note` says."""
+    """One line of a box: a `value`, a pointer to a `target`, or a pointer to something that `note` names."""
 
     name: str
     value: str = ""
     target: Box | None = None
-    note: str = ""  # with a target, how far into it
+    note: str = ""  # If there is a target, this says how far into it the pointer points.
     is_dangling: bool = False
 
 
 @dataclass(eq=False)
 class Box:
+    """A Python object on the host, or a piece of memory."""
+
     side: Literal["host", "device"]
     title: str
-    address: int | None = None  # None for a Python object
+    address: int | None = None  # This is None for a Python object.
     rows: list[Row] = field(default_factory=list)
 
 
 def tidy(text: str) -> str:
-    """Users' text as one short line, with no control characters."""
+    """Return a user's text as one short line that has no control characters."""
     text = text if text.isprintable() else repr(text)
-    return text if len(text) <= _LONGEST_TEXT else text[: _LONGEST_TEXT - 3] + "..."
+    return text if len(text) <= _MAX_TEXT_LENGTH else text[: _MAX_TEXT_LENGTH - 3] + "..."

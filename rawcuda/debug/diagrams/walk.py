@@ -1,4 +1,4 @@
-"""Follows pointers from some handles, breadth first, reading no more of the device than it shows."""
+"""Follows pointers from the user's objects, and reads no more of the device than the diagram shows."""
 
 from __future__ import annotations
 
@@ -18,9 +18,14 @@ from rawcuda.core.extension import (
     ContextState,
     GlobalSymbol,
     LoadedModule,
+    alive,
     buffer_over,
+    closed_reason,
     loaded_modules,
+    parts_of_global,
     read_region,
+    region_of,
+    resource_of,
 )
 from rawcuda.core.global_variable import Global
 from rawcuda.core.module import Module
@@ -29,7 +34,7 @@ from rawcuda.core.types.layout import Layout, Region
 from rawcuda.debug import inventory
 from rawcuda.debug.diagrams.boxes import Box, Row
 from rawcuda.debug.driver_queries import host_mapping
-from rawcuda.debug.identify import MemorySnapshot
+from rawcuda.debug.identify import DEVICE_KINDS, AddressIdentifier
 from rawcuda.errors import ArgumentError
 from rawcuda.ptx.names import source_name
 from rawcuda.raw import loader
@@ -39,8 +44,8 @@ from rawcuda.trees.kinds import Kind, Numbers, PointerTo, StructLayout, fields_o
 from rawcuda.trees.tree import Tree, node_of, tree_layout_of
 from rawcuda.trees.tree_layout import Node
 
-_LEAST_LIKELY_ADDRESS = 1 << 32
-_MOST_NUMBERS = 4
+_MIN_LIKELY_ADDRESS = 1 << 32
+_MAX_NUMBERS_SHOWN = 4
 _PROBLEMS = {
     "host": "host memory",
     "freed": "freed",
@@ -49,14 +54,16 @@ _PROBLEMS = {
 }
 
 
-class Walk:
+class PointerWalk:
+    """A breadth-first walk that makes a box for each piece of memory, until it has `max_boxes` of them."""
+
     def __init__(self, max_boxes: int, max_rows: int) -> None:
         self._max_boxes, self._max_rows = max_boxes, max_rows
         self._boxes: dict[Hashable, Box] = {}
         self._unread: deque[tuple[Box, Callable[[], Iterable[Row]]]] = deque()
-        self._surveys: dict[ContextState | None, MemorySnapshot] = {}
 
     def from_handles(self, handles: list[tuple[str, object]]) -> list[Box]:
+        """Return the boxes for some named objects, and for all that they lead to."""
         roots = [Box("host", f"{name}: {type(thing).__name__}".removeprefix(": ")) for name, thing in handles]
         for box, (_, thing) in zip(roots, handles, strict=True):
             box.rows += self._of_handle(thing)
@@ -67,17 +74,17 @@ class Walk:
 
     def _of_handle(self, thing: object) -> Iterable[Row]:
         if isinstance(thing, Closeable) and thing.closed:
-            return [Row("", note=thing._closed_reason.removeprefix("was "), is_dangling=True)]
+            return [Row("", note=closed_reason(thing).removeprefix("was "), is_dangling=True)]
         if isinstance(thing, Tree):
-            return [self._to_node("", thing._resource, node_of(thing))]
+            return [self._to_node("", resource_of(thing), node_of(thing))]
         if isinstance(thing, Buffer):
-            return [self._to_memory("", thing._resource, thing._address)]
+            return [self._to_memory("", resource_of(thing), region_of(thing).address)]
         if isinstance(thing, Global):
-            return [self._to_global("", thing._module, thing._place)]
+            return [self._to_global("", *parts_of_global(thing)[:2])]
         if isinstance(thing, Module):
-            return self._of_programs([thing._resource])
+            return self._of_modules([resource_of(thing)])
         if isinstance(thing, BaseContext):
-            return self._of_context(thing._resource.state)
+            return self._of_context(resource_of(thing).state)
         if (
             isinstance(thing, int | np.integer | float)
             and not isinstance(thing, bool)
@@ -91,43 +98,45 @@ class Walk:
         )
 
     def _of_context(self, state: ContextState) -> Iterator[Row]:
-        """Its globals, and the memory that nothing on the device is known to point to."""
-        yield from self._of_programs(loaded_modules(state))
-        names = {entry._resource: f"resident[{name!r}]" for name, entry in state.resident.copy().items()}
+        """Yield a context's globals, and its memory that nothing on the device is known to point to."""
+        yield from self._of_modules(loaded_modules(state))
+        names = {resource_of(entry): f"resident[{name!r}]" for name, entry in state.resident.copy().items()}
         names |= dict.fromkeys(state.detached.copy(), "detached")
-        memories = [item.memory for item in inventory.items(state) if item.memory]
-        roots = [memory for memory in memories if memory in names or not inventory.holders(memory)]
+        memories = [memory for memory in state.addresses.all() if not memory.source.is_part_of_parent]
+        roots = [memory for memory in memories if memory in names or not alive(memory.referrers)]
         yield from self._abridged(roots, lambda memory: self._to_whole(names.get(memory, ""), memory))
 
-    def _of_programs(self, programs: Iterable[LoadedModule]) -> Iterator[Row]:
-        """The globals that are pointers, or have some in them now."""
-        places = [
-            (source_name(place.symbol).short, program, place)
-            for program in programs
-            for place in program.symbols.values()
-            if place.may_hold_pointers
-            and (place.nbytes == 8 or _are_likely_addresses(_words(program, place)).any())
+    def _of_modules(self, modules: Iterable[LoadedModule]) -> Iterator[Row]:
+        """Return a row for each global that is a pointer, or that has pointers in it now."""
+        symbols = [
+            (source_name(symbol.symbol).short, module, symbol)
+            for module in modules
+            for symbol in module.symbols.values()
+            if symbol.may_hold_pointers
+            and (symbol.nbytes == 8 or _are_likely_addresses(_words(module, symbol)).any())
         ]
-        return self._abridged(places, lambda found: self._to_global(*found))
+        return self._abridged(symbols, lambda found: self._to_global(*found))
 
     def _pointer(
-        self, name: str, address: int, state: ContextState | None, closed: Iterable[Allocation] = ()
+        self, name: str, address: int, state: ContextState | None, known_targets: Iterable[Allocation] = ()
     ) -> Row:
-        """`closed` are targets that it was given, whose addresses may have a new owner by now."""
+        """Return the row for a stored pointer.
+
+        `known_targets` are the allocations that it was given. If one of those is closed, the pointer dangles
+        even though its address may have a new owner by now.
+        """
         if not address:
             return Row(name, note="null")
         if gone := next(
-            (memory for memory in closed if memory.closed_reason and memory.contains(address)), None
+            (memory for memory in known_targets if memory.closed_reason and memory.contains(address)), None
         ):
             return Row(name, note=f"{address:#x}, closed {gone.layout}", is_dangling=True)
         if memory := state and state.addresses.find(address):
-            if memory.source.is_part_of_parent and isinstance(program := memory.parent, LoadedModule):
-                return self._to_global(name, program, _place_at(program, address), address)
+            if memory.source.is_part_of_parent and isinstance(module := memory.parent, LoadedModule):
+                return self._to_global(name, module, _symbol_at(module, address), address)
             return self._to_memory(name, memory, address)
-        if state not in self._surveys:
-            self._surveys[state] = MemorySnapshot([state.cu] if state else loader.loaded())
-        found = self._surveys[state].identify(address)
-        if found.span and found.kind in MemorySnapshot.DEVICE_KINDS:
+        found = AddressIdentifier([state.cu] if state else loader.loaded()).identify(address)
+        if found.span and found.kind in DEVICE_KINDS:
             box = Box("host" if found.kind == "pinned" else "device", found.span.label, found.span.start)
             return self._arrow(name, address, found.span.start, box, list)
         return Row(
@@ -135,7 +144,7 @@ class Walk:
         )
 
     def _to_whole(self, name: str, memory: Allocation) -> Row:
-        return self._to_memory(name, memory, buffer_over(memory)._address)
+        return self._to_memory(name, memory, region_of(buffer_over(memory)).address)
 
     def _to_memory(
         self, name: str, memory: Allocation, address: int, target: Kind | None = None, is_row: bool = False
@@ -165,16 +174,17 @@ class Walk:
         )
 
     def _to_global(
-        self, name: str, program: LoadedModule, place: GlobalSymbol, address: int | None = None
+        self, name: str, module: LoadedModule, symbol: GlobalSymbol, address: int | None = None
     ) -> Row:
-        box = Box("device", f"global {source_name(place.symbol).short}", place.address)
+        box = Box("device", f"global {source_name(symbol.symbol).short}", symbol.address)
         return self._arrow(
-            name, address or place.address, place.address, box, partial(self._global_rows, program, place)
+            name, address or symbol.address, symbol.address, box, partial(self._global_rows, module, symbol)
         )
 
     def _arrow(
         self, name: str, address: int, key: Hashable, box: Box, read: Callable[[], Iterable[Row]]
     ) -> Row:
+        """Return a row that points into a box. If the box is new, `read` will later give its rows."""
         if key not in self._boxes:
             if len(self._boxes) >= self._max_boxes:
                 return Row(name, note=f"{box.title}, not drawn")
@@ -183,23 +193,23 @@ class Walk:
         offset = address - (box.address or 0)
         return Row(name, target=self._boxes[key], note=f"+ {counted(offset, 'byte')}" if offset else "")
 
-    def _global_rows(self, program: LoadedModule, place: GlobalSymbol) -> Iterable[Row]:
-        if not place.may_hold_pointers:
-            return [Row("", counted(place.nbytes, "byte"))]
-        words = _words(program, place)
+    def _global_rows(self, module: LoadedModule, symbol: GlobalSymbol) -> Iterable[Row]:
+        if not symbol.may_hold_pointers:
+            return [Row("", counted(symbol.nbytes, "byte"))]
+        words = _words(module, symbol)
         slots = [0] if len(words) == 1 else np.flatnonzero(_are_likely_addresses(words)).tolist()
 
         def row(slot: int) -> Row:
             word, name = int(words[slot]), f"+{8 * slot}" if len(words) > 1 else ""
             if word and not _are_likely_addresses(words[slot]):
                 return Row(name, str(word))
-            given = program.known_target(place.address + 8 * slot, word)
-            return self._pointer(name, word, program.state, [given._resource] if given else [])
+            given = module.known_target(symbol.address + 8 * slot, word)
+            return self._pointer(name, word, module.state, [resource_of(given)] if given else [])
 
         return self._abridged(slots, row)
 
     def _array_rows(self, memory: Allocation, region: Region) -> Iterable[Row]:
-        """A plain buffer of uint64 is drawn as a table if it begins with addresses."""
+        """Return an array's first values. An array of uint64 that begins with addresses becomes a table."""
         layout = region.layout
         if not layout.nbytes or layout.dtype.names:
             return []
@@ -242,7 +252,9 @@ class Walk:
             count = kind.nbytes // kind.dtype.itemsize
             return Row(
                 name,
-                _numbers(_read(memory, address, Layout.packed(min(count, _MOST_NUMBERS), kind.dtype)), count),
+                _numbers(
+                    _read(memory, address, Layout.packed(min(count, _MAX_NUMBERS_SHOWN), kind.dtype)), count
+                ),
             )
         if isinstance(kind, StructLayout):
             return self._to_memory(f"{name} (inside)", memory, address, kind)
@@ -252,7 +264,7 @@ class Walk:
         return self._pointer(name, stored, memory.state, memory.targets)
 
     def _abridged(self, items: Any, row: Callable[[Any], Row]) -> Iterator[Row]:
-        """The first few and the last."""
+        """Yield a row for each item. If there are too many, yield only the first few and the last."""
         shown = len(items) if len(items) <= self._max_rows else self._max_rows - 2
         yield from map(row, items[:shown])
         if shown < len(items):
@@ -260,12 +272,14 @@ class Walk:
             yield row(items[-1])
 
 
-def _words(program: LoadedModule, place: GlobalSymbol) -> Array:
-    return _read(program, place.address, Layout.packed(min(place.nbytes, MAX_SEARCHED_BYTES) // 8, np.uint64))
+def _words(module: LoadedModule, symbol: GlobalSymbol) -> Array:
+    return _read(
+        module, symbol.address, Layout.packed(min(symbol.nbytes, MAX_SEARCHED_BYTES) // 8, np.uint64)
+    )
 
 
-def _place_at(program: LoadedModule, address: int) -> GlobalSymbol:
-    return next(place for place in program.symbols.values() if 0 <= address - place.address < place.nbytes)
+def _symbol_at(module: LoadedModule, address: int) -> GlobalSymbol:
+    return next(symbol for symbol in module.symbols.values() if 0 <= address - symbol.address < symbol.nbytes)
 
 
 def _read(owner: Allocation | LoadedModule, address: int, layout: Layout) -> Array:
@@ -273,16 +287,17 @@ def _read(owner: Allocation | LoadedModule, address: int, layout: Layout) -> Arr
 
 
 def _are_likely_addresses(words: Any) -> Any:
-    return (words >= _LEAST_LIKELY_ADDRESS) & (words < BEYOND_ANY_MEMORY)
+    return (words >= _MIN_LIKELY_ADDRESS) & (words < BEYOND_ANY_MEMORY)
 
 
 def _is_address(word: int) -> bool:
-    """A program that is not position-independent has its heap at low addresses."""
+    """Also accept a low host address, where a program that is not position-independent has its heap."""
     return bool(_are_likely_addresses(word) or host_mapping(word))
 
 
 def _numbers(first: Array, count: int) -> str:
     shown = (
-        f"{value:.4g}" if first.dtype.kind in "fc" else str(value) for value in first[:_MOST_NUMBERS].tolist()
+        f"{value:.4g}" if first.dtype.kind in "fc" else str(value)
+        for value in first[:_MAX_NUMBERS_SHOWN].tolist()
     )
-    return ", ".join(shown) + (", ..." if count > min(len(first), _MOST_NUMBERS) else "")
+    return ", ".join(shown) + (", ..." if count > min(len(first), _MAX_NUMBERS_SHOWN) else "")

@@ -1,1 +1,6 @@
-"""Debug mode: a driver in front of another, which keeps a ledger and checks what goes through it."""
+"""Debug mode, which is a driver that stands in front of another and checks the calls that go through it.
+
+`debugger` is that driver, and `interceptors` has what it does for each call. They share a `monitor`, which
+holds the `ledger` of all that was made and freed. `kernels` runs checked launches, with the PTX that
+`rewrite` made, and `ordering` finds races between streams.
+"""

@@ -1,86 +1,81 @@
-"""What was made and never closed."""
+"""Finds the allocations, modules and contexts that were made and never closed."""
 
 from __future__ import annotations
 
 import gc
-import os
-import sys
 from collections import defaultdict
-from collections.abc import Iterator
-from typing import TYPE_CHECKING, NamedTuple
+from collections.abc import Iterable
+from typing import NamedTuple
 
-from rawcuda import context, raw
-from rawcuda.core.extension import Allocation, LoadedModule, Resource, collect, staging_addresses
+from rawcuda.context import shared_contexts
+from rawcuda.core.extension import Allocation, LoadedModule, Resource, collect, resource_of, staging_addresses
 from rawcuda.debug import inventory
-from rawcuda.debug.mode.interceptors import contexts
+from rawcuda.debug.mode.monitor import Monitor, monitor_of
+from rawcuda.raw import loader
 from rawcuda.text import counted
 
-if TYPE_CHECKING:
-    from rawcuda.debug.mode.debugger import Debugger
-
-_MOST_LINES = 20
+_MAX_LINES = 20
 
 
 class Leak(NamedTuple):
-    """Something that was made and not closed, and where it was made."""
+    """Something that was made and not closed.
 
-    kind: str  # "allocation", "module" or "context"
-    handle: int  # for an allocation, its address
+    `kind` is "allocation", "module" or "context". `handle` is its address or its driver handle, and `place`
+    is the file and line where it was made.
+    """
+
+    kind: str
+    handle: int
     nbytes: int
-    place: str  # where it was made
+    place: str
 
     def __str__(self) -> str:
         return summary([self])[0]
 
 
-def find_leaks(debugger: Debugger) -> list[Leak]:
-    """What is resident, and the shared contexts, are meant to stay."""
+def find_leaks(monitor: Monitor) -> list[Leak]:
+    """Return what is open, apart from the shared contexts and all that is resident."""
     gc.collect()
     collect()
-    ledger, api = debugger._monitor.ledger, raw.load(debugger)
+    ledger = monitor.ledger
     with ledger.lock:
-        contexts.sweep(debugger._monitor)
+        monitor.notice_lost_contexts()
         blocks = [block for block in ledger.live_blocks() if block.kind != "global"]
         leaks = [Leak("allocation", b.usable.start, b.usable.nbytes, str(b.made)) for b in blocks]
         leaks += (Leak("module", m.handle, 0, str(m.made)) for m in ledger.modules.values() if not m.unloaded)
         leaks += (
-            Leak("context", c.handle, 0, str(place)) for c in ledger.contexts.values() for place in c.holds
+            Leak("context", c.handle, 0, str(place)) for c in ledger.contexts.values() for place in c.retains
         )
-    meant = {shared._resource.state.handle for shared in context._shared.values()}
-    for state in inventory.states_of([api]):
-        meant.update(staging_addresses(state))
-        for entry in state.resident.copy().values():
-            meant.update(_kept_by(entry._resource))
-    return [leak for leak in leaks if leak.handle not in meant]
+    meant_to_stay = {resource_of(context).state.handle for context in shared_contexts()}
+    for state in inventory.states_of(api for api in loader.loaded() if monitor_of(api) is monitor):
+        meant_to_stay.update(staging_addresses(state))
+        meant_to_stay |= _handles_reached_from(map(resource_of, state.resident.copy().values()))
+    return [leak for leak in leaks if leak.handle not in meant_to_stay]
 
 
 def summary(leaks: list[Leak]) -> list[str]:
-    """A line for each place, the largest first."""
+    """Return a line for each place that leaked, with the largest leaks first."""
     groups = defaultdict(list)
     for leak in leaks:
         groups[leak.kind, leak.place].append(leak.nbytes)
     lines = []
-    for (kind, place), sizes in sorted(groups.items(), key=lambda group: -sum(group[1]))[:_MOST_LINES]:
+    for (kind, place), sizes in sorted(groups.items(), key=lambda group: -sum(group[1]))[:_MAX_LINES]:
         size = f" ({counted(sum(sizes), 'byte')})" if any(sizes) else ""
         lines.append(f"{counted(len(sizes), kind)}{size} made at {place}")
-    if len(groups) > _MOST_LINES:
-        lines.append(f"and those of {counted(len(groups) - _MOST_LINES, 'more place')}")
+    if len(groups) > _MAX_LINES:
+        lines.append(f"and those of {counted(len(groups) - _MAX_LINES, 'more place')}")
     return lines
 
 
-def report_at_exit(debugger: Debugger) -> None:
-    is_healthy = os.getpid() == debugger._monitor.process and not raw.load(debugger)._failures.first_fault
-    if is_healthy and (leaks := find_leaks(debugger)):
-        print("rawcuda: never closed:", *summary(leaks), sep="\n  ", file=sys.stderr)
-
-
-def _kept_by(resource: Resource) -> Iterator[int]:
-    targets: list[Resource] = []
-    if isinstance(resource, Allocation):
-        yield resource.address
-        targets += resource.targets
-    elif isinstance(resource, LoadedModule):
-        yield resource.handle
-        targets += resource.targets
-    for target in targets:
-        yield from _kept_by(target)
+def _handles_reached_from(roots: Iterable[Resource]) -> set[int]:
+    """Return the addresses and module handles of some resources, and of all that they point to."""
+    unvisited, reached = list(roots), set[Resource]()
+    while unvisited:
+        if (resource := unvisited.pop()) not in reached:
+            reached.add(resource)
+            unvisited += list(resource.targets)
+    return {
+        resource.address if isinstance(resource, Allocation) else resource.handle
+        for resource in reached
+        if isinstance(resource, Allocation | LoadedModule)
+    }

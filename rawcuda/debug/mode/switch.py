@@ -1,39 +1,47 @@
-"""Turns debug mode on for the whole process, and asks it things."""
+"""The public functions that turn debug mode on for the whole process, and that ask it questions."""
 
 from __future__ import annotations
 
 import atexit
 import logging
 import os
+import sys
 from contextlib import ExitStack
 
 from rawcuda import raw
 from rawcuda.core.extension import STATES
 from rawcuda.core.types.location import exact_address
-from rawcuda.debug.mode.debugger import Debugger
-from rawcuda.debug.mode.leaks import Leak, find_leaks, report_at_exit
-from rawcuda.debug.mode.monitor import LOG
+from rawcuda.debug.mode.debugger import LOG, Debugger
+from rawcuda.debug.mode.leaks import Leak, find_leaks, summary
+from rawcuda.debug.mode.ledger import Grant
+from rawcuda.debug.mode.monitor import Monitor, monitor_of
 from rawcuda.debug.mode.options import Options
-from rawcuda.errors import ArgumentError, DriverError
+from rawcuda.errors import ArgumentError, DriverError, KernelError
 from rawcuda.raw import loader
-from rawcuda.spans import Span
+from rawcuda.raw.calls import has_faulted
+from rawcuda.spans import BEYOND_ANY_MEMORY
 
 
 def enable(**options: int) -> None:
-    """Debug every driver that is named, here and in child processes. Call it before making a context.
+    """Turn debug mode on for every named driver, in this process and its children.
 
-    check_kernels=True: rewrite PTX so that it checks its accesses.
-    guard_pages=False: end each device allocation against unmapped addresses, which works for cubins too.
-    guard_alignment=1: with guard pages, what each allocation's start is a multiple of, besides its size.
-    quarantine_bytes=2**28: how much freed memory is held back.
+    Call it before any context is made, or it raises DriverError. The options and their defaults are:
+
+    check_kernels=True: check each access of a kernel against the object that its pointer came from.
+    exact_views=False: check it against the very view that was passed, and not the whole buffer or storage.
+    races=False: report unordered uses of memory by two streams and, on the CPU driver, by two threads.
+    uninitialized=False: on the CPU driver, report the use of a value that was never written.
+    all=False: turn on exact_views, races and uninitialized.
+    guard_pages=False: end each device allocation at unmapped addresses, which works for cubins too.
+    guard_alignment=1: with guard pages, round the size of each allocation up to a multiple of this.
+    quarantine_bytes=2**28: hold back this much freed memory, so that its addresses are not reused.
+    launch_wait_ms=5000: wait this long for each launch. A later wait reports the mistakes of a slower one.
     leak_report=True: at exit, print what was never closed.
-    trace=False: print each driver call. They always go to the logger "rawcuda.driver".
+    trace=False: print each driver call. The calls always go to the logger "rawcuda.driver".
     """
-    wanted = Options.checked(dict(options))
+    wanted = Options.checked(options)
     named = [api for api in loader.loaded() if loader.name_of(api)]
-    if named and all(
-        isinstance(api.driver, Debugger) and api.driver._monitor.options == wanted for api in named
-    ):
+    if named and all((monitor := monitor_of(api)) and monitor.options == wanted for api in named):
         return
     if any(api in named for api, _ in list(STATES)):
         raise DriverError("debug mode must be chosen before any context is made; or set RAWCUDA_DEBUG=1")
@@ -42,11 +50,10 @@ def enable(**options: int) -> None:
 
 
 def debugged(driver: raw.Driver) -> Debugger:
-    """As RAWCUDA_DEBUG asks."""
+    """Return a driver in debug mode, with the options that RAWCUDA_DEBUG gives."""
     options = Options.from_text(os.environ["RAWCUDA_DEBUG"])
     debugger = Debugger(driver, **options._asdict())
-    if options.leak_report:
-        atexit.register(report_at_exit, debugger)
+    atexit.register(_report_at_exit, debugger)
     if options.trace and not LOG.handlers:
         LOG.addHandler(logging.StreamHandler())
         LOG.setLevel(logging.DEBUG)
@@ -56,31 +63,44 @@ def debugged(driver: raw.Driver) -> Debugger:
 def declare(
     address: int, nbytes: int, *, read_only: bool = False, driver: str | raw.Driver | None = None
 ) -> ExitStack:
-    """Have kernels' accesses to a range count as checked, until the result is closed or its `with` ends.
+    """Tell debug mode that kernels may use a range of memory that it does not know.
 
-    Outside debug mode it does nothing.
+    This holds until the result is closed, or its `with` block ends. Outside debug mode it does nothing.
     """
-    if not isinstance(nbytes, int) or not 0 < nbytes < 2**64 - exact_address(address):
+    start, undo = exact_address(address), ExitStack()
+    if not isinstance(nbytes, int) or not 0 < nbytes < 2**64 - start:
         raise ArgumentError(f"a declared range has a positive number of bytes, got {nbytes!r}")
-    declaration, undo = (Span(exact_address(address), nbytes, "a declared range"), not read_only), ExitStack()
-    if isinstance(debugger := raw.load(driver).driver, Debugger):
-        debugger._monitor.declared.append(declaration)
-        undo.callback(debugger._monitor.declared.remove, declaration)
+    if (monitor := monitor_of(raw.load(driver))) and start < BEYOND_ANY_MEMORY:
+        grant = Grant(start, min(nbytes, BEYOND_ANY_MEMORY - start), "a declared range", not read_only)
+        monitor.ledger.grant(grant)
+        undo.callback(monitor.ledger.revoke, grant)
     return undo
 
 
 def leaks(*, driver: str | raw.Driver | None = None) -> list[Leak]:
-    """The allocations, modules and contexts that are not closed yet, after a garbage collection."""
-    return find_leaks(_debugger(driver))
+    """Collect garbage, and return the allocations, modules and contexts that are still open."""
+    return find_leaks(_require_monitor(driver))
 
 
 def unchecked_accesses(*, driver: str | raw.Driver | None = None) -> int:
-    """How many accesses of checked kernels have gone to memory that debug mode does not know."""
-    return _debugger(driver)._monitor.unchecked_count
+    """Return how many accesses of checked kernels have gone to memory that debug mode does not know."""
+    return _require_monitor(driver).unchecked_count
 
 
-def _debugger(driver: str | raw.Driver | None) -> Debugger:
-    found = raw.load(driver).driver
-    if not isinstance(found, Debugger):
-        raise DriverError(f"{found.location} is not in debug mode; set RAWCUDA_DEBUG=1")
-    return found
+def _require_monitor(driver: str | raw.Driver | None) -> Monitor:
+    cu = raw.load(driver)
+    if (monitor := monitor_of(cu)) is None:
+        raise DriverError(f"{cu.driver.location} is not in debug mode; set RAWCUDA_DEBUG=1")
+    return monitor
+
+
+def _report_at_exit(debugger: Debugger) -> None:
+    monitor = _require_monitor(debugger)
+    if os.getpid() != monitor.process or has_faulted(raw.load(debugger)):
+        return
+    try:
+        monitor.raise_late_reports()
+    except KernelError as error:
+        print(f"rawcuda: {error}", file=sys.stderr)
+    if monitor.options.leak_report and (found := find_leaks(monitor)):
+        print("rawcuda: never closed:", *summary(found), sep="\n  ", file=sys.stderr)

@@ -6,6 +6,10 @@ Importing a module registers its interceptors; see `table.intercepts`.
 from rawcuda.debug.mode.interceptors import (  # noqa: F401
     allocations,
     contexts,
+    copies,
+    graph_nodes,
     launches,
+    mappings,
     modules,
+    streams,
 )

@@ -1,93 +1,94 @@
-"""Gives each allocation gaps, or a guard page, and records it."""
+"""Records each allocation, gives it gaps or a guard page, and quarantines it when it is freed."""
 
 from __future__ import annotations
 
-import dataclasses
 from collections.abc import Callable
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from rawcuda import raw
 from rawcuda.core.device import Device
 from rawcuda.core.extension import virtual
-from rawcuda.debug.mode.interceptors import contexts
+from rawcuda.debug.driver_queries import made_current
 from rawcuda.debug.mode.interceptors.table import Real, intercepts
-from rawcuda.debug.mode.ledger import Block, ContextRecord, freed_here
-from rawcuda.debug.mode.places import here
+from rawcuda.debug.mode.ledger import Block
+from rawcuda.debug.mode.monitor import Monitor
+from rawcuda.debug.mode.places import freed_here, here
 from rawcuda.errors import CudaError, OutOfMemoryError
 from rawcuda.spans import Span
 
-if TYPE_CHECKING:
-    from rawcuda.debug.mode.monitor import Monitor
-
-_LEAST_GAP, _MOST_GAP = 4 << 10, 1 << 20
-_LARGEST_PADDED = 1 << 60
+_MIN_GAP_BYTES, _MAX_GAP_BYTES = 4 << 10, 1 << 20
+# A request for more than this goes to the driver unchanged, because adding gaps could overflow its size.
+_MAX_PADDED_BYTES = 1 << 60
 _LABELS = {"device": "an allocation", "managed": "a managed allocation", "pinned": "a pinned allocation"}
 
 
 @intercepts("cuMemAlloc")
 def _alloc(monitor: Monitor, real: Real, address: Any, nbytes: int) -> int:
-    if monitor.options.guard_pages and address and 0 < nbytes < _LARGEST_PADDED:
-        return _hand_out(monitor, address, partial(_guarded, monitor, nbytes))
-    return _padded(monitor, real, "device", address, nbytes)
+    return _allocate_on_device(monitor, real, real, address, nbytes)
 
 
 @intercepts("cuMemAllocPitch")
 def _alloc_pitch(
-    monitor: Monitor, real: Real, address: Any, pitch: Any, width: int, height: int, element: int
+    monitor: Monitor, real: Real, address: Any, pitch: Any, width: int, height: int, element_bytes: int
 ) -> int:
-    if status := real(address, pitch, width, min(height, 1), element):  # one row, to learn the pitch
+    # One row is enough to learn which pitch the driver chooses.
+    if status := real(address, pitch, width, min(height, 1), element_bytes):
         return status
     monitor.cu.cuMemFree(address[0])
-    return _alloc(monitor, monitor.cu.unchecked.cuMemAlloc, address, min(pitch[0] * height, _LARGEST_PADDED))
+    nbytes = min(pitch[0] * height, _MAX_PADDED_BYTES)
+    return _allocate_on_device(monitor, real, monitor.cu.unchecked.cuMemAlloc, address, nbytes)
 
 
 @intercepts("cuMemAllocManaged")
 def _alloc_managed(monitor: Monitor, real: Real, *arguments: Any) -> int:
-    return _padded(monitor, real, "managed", *arguments)
+    return _allocate_with_gaps(monitor, real, "managed", *arguments)
 
 
 @intercepts("cuMemHostAlloc", "cuMemAllocHost")
 def _alloc_pinned(monitor: Monitor, real: Real, *arguments: Any) -> int:
-    return _padded(monitor, real, "pinned", *arguments)
+    return _allocate_with_gaps(monitor, real, "pinned", *arguments)
 
 
 @intercepts("cuMemAllocAsync", "cuMemAllocFromPoolAsync")
 def _alloc_from_pool(monitor: Monitor, real: Real, *arguments: Any) -> int:
-    if monitor.calls.is_capturing(arguments[-1]):  # the graph will own it
+    if monitor.calls.is_capturing(arguments[-1]):  # The graph will own this memory.
         return real(*arguments)
-    return _padded(monitor, real, "device", *arguments, has_context=False)
+    return _allocate_with_gaps(monitor, real, "device", *arguments, has_context=False)
 
 
 @intercepts("cuMemFree", "cuMemFreeHost", "cuMemFreeAsync")
 def _free(monitor: Monitor, real: Real, address: int, *stream: int) -> int:
     cu, ledger = monitor.cu, monitor.ledger
-    with ledger.lock:
-        contexts.sweep(monitor)
-        block = ledger.blocks.find(address)
+    monitor.notice_lost_contexts()
+    block = ledger.block_at(address)
     if block is None or not (block.release or block.freed):
         return real(address, *stream)
-    is_for_host = real is cu.unchecked.cuMemFreeHost
+    is_for_host = real.name == "cuMemFreeHost"
     if block.freed or address != block.usable.start or is_for_host != (block.kind == "pinned"):
         return raw.CUDA_ERROR_INVALID_VALUE
+    if status := real.refusal_in_capture():
+        return status
     if stream and not monitor.calls.is_capturing(*stream):
         cu.cuStreamSynchronize(*stream)
     elif block.context:
-        with contexts.current(cu, block.context):
+        with made_current(cu, block.context.handle):
             if status := monitor.wait_for_all_streams():
                 return status
     with ledger.lock:
-        if block.freed:  # by another thread, meanwhile
+        if block.freed:  # Another thread has freed it meanwhile.
             return raw.CUDA_ERROR_INVALID_VALUE
+        if monitor.races:
+            monitor.races.forget_memory(block.usable)
         if block.unmap:
             block.unmap()
-        ledger.free(block)
+        ledger.free(block, freed_here("freed"))
     return raw.CUDA_SUCCESS
 
 
 @intercepts("cuMemGetAddressRange")
 def _address_range(monitor: Monitor, real: Real, base: Any, nbytes: Any, address: int) -> int:
-    status, block = real(base, nbytes, address), monitor.ledger.blocks.find(address)
+    status, block = real(base, nbytes, address), monitor.ledger.block_at(address)
     if status or block is None or not block.hides_bounds:
         return status
     if block.freed or not block.usable.holds(address):
@@ -99,104 +100,52 @@ def _address_range(monitor: Monitor, real: Real, base: Any, nbytes: Any, address
 
 
 @intercepts("cuIpcGetMemHandle")
-def _share(monitor: Monitor, real: Real, handle: Any, address: int) -> int:
-    """The handle would open at the gap before the allocation, so only that gap's own address gets one."""
-    block = monitor.ledger.blocks.find(address)
+def _get_ipc_handle(monitor: Monitor, real: Real, handle: Any, address: int) -> int:
+    """Refuse a padded allocation, whose handle would open at the gap before it."""
+    block = monitor.ledger.block_at(address)
     if block and block.release and (block.freed or address != block.start):
         return raw.CUDA_ERROR_INVALID_VALUE if block.freed else raw.CUDA_ERROR_NOT_SUPPORTED
     return real(handle, address)
 
 
-@intercepts("cuMemHostRegister")
-def _register(monitor: Monitor, real: Real, address: int, nbytes: int, flags: int) -> int:
-    if not (status := real(address, nbytes, flags)):
-        with monitor.ledger.lock:
-            _record(
-                monitor,
-                Span(address, nbytes, "registered host memory"),
-                "pinned",
-                contexts.record_of(monitor),
-            )
-    return status
-
-
-@intercepts("cuMemMap")
-def _map(monitor: Monitor, real: Real, address: int, nbytes: int, *rest: int) -> int:
-    if not (status := real(address, nbytes, *rest)):
-        with monitor.ledger.lock:
-            _record(monitor, Span(address, nbytes, "a mapping"), "device", None)
-    return status
-
-
-@intercepts("cuMemUnmap", "cuMemHostUnregister")
-def _unmap(monitor: Monitor, real: Real, address: int, *nbytes: int) -> int:
-    with monitor.ledger.lock:
-        if not (status := real(address, *nbytes)):
-            for block in monitor.ledger.blocks.overlapping(address, max(nbytes, default=1)):
-                monitor.ledger.forget(block, freed_here("unmapped" if nbytes else "unregistered"))
-    return status
-
-
-@intercepts("cuMemSetAccess")
-def _set_access(monitor: Monitor, real: Real, address: int, nbytes: int, grants: Any, count: int) -> int:
-    with monitor.ledger.lock:
-        if not (status := real(address, nbytes, grants, count)):
-            for block in monitor.ledger.blocks.overlapping(address, nbytes):
-                block.is_writable = any(
-                    g.flags == raw.CU_MEM_ACCESS_FLAGS_PROT_READWRITE for g in grants[:count]
-                )
-            monitor.ledger.version += 1
-    return status
-
-
-@intercepts("cuMemAddressReserve")
-def _reserve(monitor: Monitor, real: Real, address: Any, nbytes: int, *rest: int) -> int:
-    if not (status := real(address, nbytes, *rest)):
-        monitor.ledger.reservations[address[0]] = nbytes
-    return status
-
-
-@intercepts("cuMemAddressFree")
-def _unreserve(monitor: Monitor, real: Real, address: int, nbytes: int) -> int:
-    with monitor.ledger.lock:
-        if not (status := real(address, nbytes)):
-            monitor.ledger.reservations.pop(address, None)
-    return status
-
-
-def _record(monitor: Monitor, usable: Span, kind: str, context: ContextRecord | None) -> None:
-    monitor.ledger.add(Block(usable.start, usable.nbytes, "", usable, kind, context, here()))
-
-
-def _padded(
-    monitor: Monitor, real: Real, kind: str, address: Any, nbytes: int, *rest: int, has_context: bool = True
+def _allocate_on_device(
+    monitor: Monitor, real: Real, allocate: Callable[..., int], address: Any, nbytes: int
 ) -> int:
-    if not address or not 0 < nbytes < _LARGEST_PADDED:
-        return real(address, nbytes, *rest)
-    cu = monitor.cu
-    gap = min(max(nbytes, _LEAST_GAP), _MOST_GAP) // _LEAST_GAP * _LEAST_GAP
-
-    def allocate() -> Block:
-        if status := real(address, nbytes + 2 * gap, *rest):
-            raise (OutOfMemoryError if status == raw.CUDA_ERROR_OUT_OF_MEMORY else CudaError)("", status, "")
-        start, context = address[0], contexts.record_of(monitor) if has_context else None
-        free = partial(cu.unchecked.cuMemFreeHost if kind == "pinned" else cu.unchecked.cuMemFree, start)
-        return Block(
-            start,
-            nbytes + 2 * gap,
-            "",
-            Span(start + gap, nbytes, _LABELS[kind]),
-            kind,
-            context,
-            here(),
-            release=free,
+    if monitor.options.guard_pages and address and 0 < nbytes < _MAX_PADDED_BYTES:
+        return real.refusal_in_capture() or _hand_out(
+            monitor, address, partial(_guarded_block, monitor, nbytes)
         )
+    return _allocate_with_gaps(monitor, allocate, "device", address, nbytes)
 
-    return _hand_out(monitor, address, allocate)
+
+def _allocate_with_gaps(
+    monitor: Monitor,
+    allocate: Callable[..., int],
+    kind: str,
+    address: Any,
+    nbytes: int,
+    *rest: int,
+    has_context: bool = True,
+) -> int:
+    if not address or not 0 < nbytes < _MAX_PADDED_BYTES:
+        return allocate(address, nbytes, *rest)
+    cu = monitor.cu.unchecked
+    gap = min(max(nbytes, _MIN_GAP_BYTES), _MAX_GAP_BYTES) // _MIN_GAP_BYTES * _MIN_GAP_BYTES
+
+    def new_block() -> Block:
+        if status := allocate(address, nbytes + 2 * gap, *rest):
+            raise (OutOfMemoryError if status == raw.CUDA_ERROR_OUT_OF_MEMORY else CudaError)("", status, "")
+        start, context = address[0], monitor.context() if has_context else None
+        free = partial(cu.cuMemFreeHost if kind == "pinned" else cu.cuMemFree, start)
+        usable = Span(start + gap, nbytes, _LABELS[kind])
+        return Block(start, nbytes + 2 * gap, "", usable, kind, context, here(), release=free)
+
+    return _hand_out(monitor, address, new_block)
 
 
-def _guarded(monitor: Monitor, nbytes: int) -> Block:
-    cu, context = monitor.cu, contexts.record_of(monitor)
+def _guarded_block(monitor: Monitor, nbytes: int) -> Block:
+    """Map memory so that the allocation's last byte is followed by reserved addresses that are not mapped."""
+    cu, context = monitor.cu, monitor.context()
     cu.cuCtxGetDevice(ordinal := raw.CUdevice())
     device = Device(ordinal.value, driver=cu.driver)
     granule = virtual.granularity(device)
@@ -205,38 +154,29 @@ def _guarded(monitor: Monitor, nbytes: int) -> Block:
     with virtual.released(device, virtual.create(device, mapped_bytes)) as handle:
         mapping = virtual.Mapping(device, handle, mapped_bytes, mapped_bytes + granule)
     usable = Span(mapping.address + mapped_bytes - rounded, nbytes, _LABELS["device"])
-    return Block(
-        mapping.address,
-        mapped_bytes + granule,
-        "",
-        usable,
-        "device",
-        context,
-        here(),
-        release=mapping.close,
-        unmap=mapping.unmap,
-    )
+    block = Block(mapping.address, mapped_bytes + granule, "", usable, "device", context, here())
+    block.release, block.unmap = mapping.close, mapping.unmap
+    return block
 
 
-def _hand_out(monitor: Monitor, address: Any, allocate: Callable[[], Block]) -> int:
+def _hand_out(monitor: Monitor, address: Any, new_block: Callable[[], Block]) -> int:
+    """Allocate a block, record it, and store its usable address. The quarantine yields if memory runs out."""
     ledger = monitor.ledger
     with ledger.lock:
-        contexts.sweep(monitor)
+        monitor.notice_lost_contexts()
         budget = ledger.quarantine_bytes
         while True:
             try:
-                block = allocate()
+                block = new_block()
             except OutOfMemoryError:
-                ledger.shrink_to(budget := 0)
-                block = allocate()
+                ledger.shrink_quarantine(budget := 0)
+                block = new_block()
             orphans = ledger.orphans.overlapping(block.start, block.nbytes)
             budget -= block.nbytes
             if not orphans or budget < 0:
                 break
-            # These addresses were a destroyed context's. Keep them, so that a stale pointer is caught.
-            parked = dataclasses.replace(block, usable=orphans[0].usable, made=orphans[0].made)
-            ledger.free(ledger.add(parked), orphans[0].freed)
+            ledger.park(block, orphans[0])
         for orphan in orphans:
-            ledger.disown(orphan)
+            ledger.drop_orphan(orphan)
         address[0] = ledger.add(block).usable.start
     return raw.CUDA_SUCCESS
