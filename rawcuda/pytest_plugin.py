@@ -12,6 +12,7 @@ import pytest
 
 import rawcuda
 from rawcuda.raw import loader
+from rawcuda.raw.calls import has_faulted
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -24,6 +25,13 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     )
     group.addoption("--rawcuda-debug", action="store_true", help="run in rawcuda's debug mode")
     group.addoption(
+        "--rawcuda-check",
+        action="append",
+        default=[],
+        metavar="OPTIONS",
+        help="run in debug mode with these options, spelled as in RAWCUDA_DEBUG: all, or races,exact_views",
+    )
+    group.addoption(
         "--rawcuda-leaks",
         action="store_true",
         help="also fail a test that leaves an allocation, a module or a context open",
@@ -31,12 +39,24 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 
 
 def pytest_configure(config: pytest.Config) -> None:
-    if config.option.rawcuda_debug or config.option.rawcuda_leaks:
-        rawcuda.debug.enable(leak_report=False)
+    if config.option.rawcuda_debug or config.option.rawcuda_check or config.option.rawcuda_leaks:
+        _enable_debug_mode(config.option.rawcuda_check)
     if config.option.rawcuda_leaks:
         config.pluginmanager.register(_LeakCheck())
     if drivers := config.option.rawcuda_driver:
         os.environ["RAWCUDA_DRIVER"] = drivers[0]
+
+
+def _enable_debug_mode(checks: list[str]) -> None:
+    """Turn debug mode on, with the options in RAWCUDA_DEBUG and those from the command line."""
+    from rawcuda.debug.mode.options import Options
+
+    text = ",".join(["leak_report=0", os.environ.get("RAWCUDA_DEBUG", ""), *checks])
+    try:
+        options = Options.from_text(text, "--rawcuda-check" if checks else "RAWCUDA_DEBUG")
+    except rawcuda.ArgumentError as error:
+        raise pytest.UsageError(str(error)) from None
+    rawcuda.debug.enable(**options._asdict())
 
 
 def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
@@ -69,18 +89,14 @@ def rawcuda_context(rawcuda_driver: str) -> Iterator[rawcuda.Context]:
         yield context
     # The CPU driver runs a kernel only when something waits for it. Without this wait, the fault of a kernel
     # that this test left queued would be raised in the next test.
-    if loader.name_of(api) == "cpu" and not _has_faulted(api):
+    if loader.name_of(api) == "cpu" and not has_faulted(api):
         shared.synchronize()
-
-
-def _has_faulted(api: rawcuda.raw.Api) -> bool:
-    return api._failures.first_fault is not None
 
 
 def _forget_faulted_cpu_driver() -> None:
     """Make "cpu" mean a new CPU driver if a kernel has faulted, after which the old one refuses all work."""
     for api in loader.loaded():
-        if loader.name_of(api) == "cpu" and _has_faulted(api):
+        if loader.name_of(api) == "cpu" and has_faulted(api):
             loader.forget_name(api)
 
 
@@ -104,6 +120,6 @@ class _LeakCheck:
 
 def _leaks() -> list[rawcuda.debug.Leak]:
     # A driver frees nothing after a fault, so what it still holds is not the test's mistake.
-    drivers = [api.driver for api in loader.loaded() if not _has_faulted(api)]
+    drivers = [api.driver for api in loader.loaded() if not has_faulted(api)]
     debuggers = [driver for driver in drivers if isinstance(driver, rawcuda.debug.Debugger)]
     return [leak for debugger in debuggers for leak in rawcuda.debug.leaks(driver=debugger)]

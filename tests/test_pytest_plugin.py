@@ -53,3 +53,33 @@ def test_a_fault_on_the_cpu_driver_fails_only_its_own_test(tmp_path, option):
     printed = python(*command, cwd=tmp_path, **variables).stdout
     failed = [line.split()[1] for line in printed.splitlines() if line.startswith(("FAILED", "ERROR"))]
     assert failed == ["test_it.py::test_bad_fault", "test_it.py::test_bad_fault_left_queued"], printed
+
+
+RACY = """
+import numpy as np
+
+def test_two_fills(rawcuda_context):
+    x = rawcuda_context.alloc(4, np.int32)
+    for stream in [rawcuda_context.create_stream() for _ in range(2)]:
+        x.fill(1, stream=stream)
+"""
+
+
+@pytest.mark.parametrize(
+    ("option", "variable", "expected"),
+    [
+        ("--rawcuda-debug", "", "1 passed"),
+        ("--rawcuda-check=all", "", "KernelError: the fill writes memory"),
+        ("--rawcuda-debug", "races", "KernelError: the fill writes memory"),
+        (
+            "--rawcuda-check=race",
+            "",
+            "--rawcuda-check takes 0, 1 or options, but debug mode has no option 'race'",
+        ),
+    ],
+)
+def test_debug_modes_options(tmp_path, option, variable, expected):
+    (tmp_path / "test_it.py").write_text(RACY)
+    command = ["-m", "pytest", "-q", "-p", "rawcuda.pytest_plugin", "--rawcuda-driver=cpu", option]
+    done = python(*command, cwd=tmp_path, RAWCUDA_DEBUG=variable, PYTEST_DISABLE_PLUGIN_AUTOLOAD="1")
+    assert expected in done.stdout + done.stderr

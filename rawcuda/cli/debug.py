@@ -17,6 +17,13 @@ from rawcuda.errors import ArgumentError
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
+    for flag, text in [
+        ("--exact-views", "check each access against the very view that was passed, not its whole buffer"),
+        ("--races", "report races between streams and, on the CPU driver, between threads"),
+        ("--uninitialized", "on the CPU driver, report the use of values that were never written"),
+        ("--all", "turn on --exact-views, --races and --uninitialized"),
+    ]:
+        parser.add_argument(flag, action="store_true", default=None, help=text)
     parser.add_argument(
         "--guard-pages",
         action="store_true",
@@ -35,10 +42,16 @@ def configure(parser: argparse.ArgumentParser) -> None:
         help="how much freed memory to withhold from reuse, to catch use after free",
     )
     parser.add_argument(
+        "--launch-wait-ms",
+        type=int,
+        metavar="MS",
+        help="how long to wait for each launch; a later wait reports the mistakes of a slower one",
+    )
+    parser.add_argument(
         "--no-check-kernels",
         dest="check_kernels",
         action="store_false",
-        help="do not add bounds checks to PTX",
+        help="do not check the accesses of kernels",
     )
     parser.add_argument(
         "--no-leak-report", dest="leak_report", action="store_false", help="do not report leaks at exit"
@@ -60,7 +73,7 @@ def run(arguments: argparse.Namespace) -> None:
     given = {
         name: value
         for name, value in vars(arguments).items()
-        if name in Options._fields and value is not None
+        if name in (*Options._fields, "all") and value is not None
     }
     command = [
         sys.executable,

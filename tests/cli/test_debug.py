@@ -36,3 +36,12 @@ def test_all_that_python_runs_is_taken(tmp_path, program):
     with zipfile.ZipFile(tmp_path / "app.pyz", "w") as archive:
         archive.writestr("__main__.py", SCRIPT)
     assert python("-m", "rawcuda", "debug", program, cwd=tmp_path).stdout == "ran\n"
+
+
+def test_the_options_reach_the_program(tmp_path):
+    (tmp_path / "show.py").write_text("import os; print(os.environ['RAWCUDA_DEBUG'])")
+    for options, expected in [
+        (["--all"], "exact_views=1,races=1,uninitialized=1"),
+        (["--races", "--launch-wait-ms", "9"], "races=1,launch_wait_ms=9"),
+    ]:
+        assert python("-m", "rawcuda", "debug", *options, "show.py", cwd=tmp_path).stdout == f"{expected}\n"
