@@ -31,6 +31,7 @@ def test_a_classic_mistake_gets_the_message_shown(cu, section):
         except rawcuda.Error as error:
             print(f"{{type(error).__name__}}: {{error}}")
     """
-    printed = in_child(script, RAWCUDA_DEBUG="leak_report=0" if "(debug)\n" in section else "")
+    marked = re.search(r"\(debug(.*)\)\n", section)
+    printed = in_child(script, RAWCUDA_DEBUG=f"leak_report=0{marked[1]}" if marked else "")
     pattern = ".*".join(re.escape(part.strip()) for part in " ".join(message.split()).split("…"))
     assert re.fullmatch(pattern, " ".join(printed.split())), printed

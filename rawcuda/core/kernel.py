@@ -20,7 +20,7 @@ from rawcuda.core.types.cxx import CxxType, read_parameter_list
 from rawcuda.ptx.names import source_name
 
 if TYPE_CHECKING:
-    from rawcuda.core.launch.accelerator import AcceleratedStubs
+    from rawcuda.core.launch.accelerator import AcceleratedStubs, NoStubs
     from rawcuda.core.launch.python_stub import PythonStubs
 
 
@@ -133,7 +133,7 @@ class Kernel(ProcessBound):
         return f"<{'closed ' if self._module.closed_reason else ''}Kernel {self.name} of {self._module.name}>"
 
     @cached_property
-    def _stubs(self) -> AcceleratedStubs | PythonStubs:
+    def _stubs(self) -> AcceleratedStubs | PythonStubs | NoStubs:
         from rawcuda.core.launch.accelerator import stubs_for
 
         return stubs_for(self._launcher)

@@ -47,6 +47,7 @@ BENCHMARKS = {
     "keeper": keeper.run_get,
     "daemon": keeper.run_daemon,
     "debug": debug.run,
+    "debug-growth": debug.run_growth,
     "octave": octave.run,
     "cpu": cpu.run,
     "scaling": scaling.run,

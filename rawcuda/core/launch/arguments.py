@@ -15,6 +15,7 @@ from rawcuda.core.interop.kernel_argument import KernelArgument, Pointee
 from rawcuda.core.launch.parameters import Parameter
 from rawcuda.core.lifetime.resource import Resource
 from rawcuda.core.ordering.submission import Submission
+from rawcuda.core.types.layout import Region
 from rawcuda.core.types.location import is_foreign_array
 from rawcuda.core.types.numbers import ConversionError
 from rawcuda.errors import ArgumentError, ClosedError, LayoutWarning
@@ -44,6 +45,7 @@ class Converted(NamedTuple):
     data: bytes
     resources: Sequence[Resource] = ()
     keepalives: Sequence[object] = ()
+    region: Region | None = None  # Only another library's array has this.
 
 
 class PackedArguments(NamedTuple):
@@ -85,15 +87,19 @@ class ArgumentLayout:
                 f"{self.signature} takes {counted(len(self.slots), 'argument')}, got {len(arguments)}"
             )
         packed = PackedArguments(*self.new_block(), [self._module], [], [self._module.require_keepalive()])
+        regions = {}
         for index, (slot, value) in enumerate(zip(self.slots, arguments, strict=True)):
             if slot.parameter.takes_pointers and type(value) is not int and is_foreign_array(value):
                 converted = self._import(index, value, job, is_strided)
                 packed.arrays.append(value)
+                regions[index] = converted.region
             else:
                 converted = self.convert(index, value, is_strided)
             packed.memory[slot.offset : slot.offset + len(converted.data)] = converted.data
             packed.resources.extend(converted.resources)
             packed.keepalives.extend(converted.keepalives)
+        if note_arguments := job.state.capabilities.note_arguments:
+            note_arguments(ctypes.addressof(packed.table), arguments, regions)
         return packed
 
     def convert(self, index: int, value: object, is_strided: bool) -> Converted:
@@ -134,7 +140,7 @@ class ArgumentLayout:
             slot.address_masks[ADAPTERS.index(adapter)][dtype] = (
                 slot.parameter.alignment_for(layout.dtype) - 1
             )
-        return Converted(address.to_bytes(8, "little"))
+        return Converted(address.to_bytes(8, "little"), region=region)
 
     def _name_of(self, index: int) -> str:
         return f"{self.signature}: argument {index + 1} ({self.slots[index].parameter.text})"
