@@ -42,6 +42,7 @@ BENCHMARKS = {
     "parse": startup.run_parse,
     "tree-up": trees.run_upload,
     "tree-down": trees.run_download,
+    "tree-growth": trees.run_growth,
     "flat": trees.run_flat,
     "pitch": trees.run_pitch,
     "keeper": keeper.run_get,
