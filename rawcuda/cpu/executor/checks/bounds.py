@@ -16,6 +16,7 @@ from rawcuda.cpu.executor import access
 from rawcuda.cpu.executor.access import WINDOWS, Target
 from rawcuda.cpu.executor.arguments import Slot
 from rawcuda.cpu.executor.batch import Batch, LaunchState
+from rawcuda.cpu.executor.checks.arrays import any_of
 from rawcuda.cpu.executor.checks.operations import LOADS, CheckedOperation
 from rawcuda.cpu.executor.checks.requests import Request, Site
 from rawcuda.cpu.executor.checks.shadows import Shadows
@@ -103,7 +104,7 @@ class Bounds:
         if self._loaded:
             for target, origin in zip(operation.targets, self._loaded, strict=True):
                 if isinstance(target, Register):
-                    self.shadows.write(threads, target, origin if origin.any() else None)
+                    self.shadows.write(threads, target, origin if any_of(origin) else None)
             self._loaded = []
         elif operation.names_variable or not self.shadows.keys().isdisjoint(operation.registers):
             origin = self._origin_of_result(operation, threads)
@@ -145,7 +146,7 @@ class Bounds:
         if base is self._batch.launch.arguments_address:
             return None
         numbers = self._origin_of(threads, request.access.pointer)
-        if len(numbers) > 1 and numbers.min() != numbers.max():
+        if len(numbers) > 1 and any_of(numbers != numbers[0]):
             return self._check_each(operation, request, numbers)
         origin = self._origins.table[numbers[0]]
         if origin.is_internal and self._is_inside(request, origin):
@@ -252,7 +253,7 @@ class Bounds:
     def _origin_of_result(self, operation: CheckedOperation, threads: ActiveThreads) -> Lanes | None:
         opcode, last = operation.opcode, operation.instruction.operands[-1]
         origins = [self._origin_of(threads, source) for source in operation.sources]
-        is_plain = [origin is _NONE or not origin.any() for origin in origins]
+        is_plain = [origin is _NONE or not any_of(origin) for origin in origins]
         if all(is_plain) or opcode in ("rem", "atom"):
             return None
         first = origins[0]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
@@ -42,6 +43,7 @@ class LaunchChecks:
         batch.checker = BatchChecker(self, batch)
         try:
             yield
+            batch.checker.finish()
         finally:
             batch.checker = None  # This breaks a cycle, so that the batch's memory is freed at once.
 
@@ -58,6 +60,11 @@ class BatchChecker:
         self._races = launch.history and RaceDetector(launch.history, batch)
         self._shadows = self._bounds.shadows, self._initialization.bits, self._initialization.causes
         self._operation: CheckedOperation
+
+    def finish(self) -> None:
+        """Note that all the threads have exited."""
+        if self._races and self._batch.blocks.stop < math.prod(self._batch.launch.grid):
+            self._races.finish()
 
     def run_block(self, block: BasicBlock, threads: ActiveThreads) -> Transfers:
         """Do what the scheduler does for a basic block, with the checks around each instruction."""

@@ -18,6 +18,7 @@ import numpy as np
 from rawcuda.cpu.executor import access
 from rawcuda.cpu.executor.access import Access, Target, Update
 from rawcuda.cpu.executor.batch import Batch
+from rawcuda.cpu.executor.checks.arrays import any_of
 from rawcuda.cpu.executor.checks.operations import LOADS, CheckedOperation
 from rawcuda.cpu.executor.checks.requests import Request, Site
 from rawcuda.cpu.executor.checks.shadows import Shadows
@@ -78,7 +79,7 @@ class Initialization:
     def read(self, threads: ActiveThreads, register: object) -> Unknown | None:
         """Return what is unknown about an operand, or None if all its bits were written."""
         bits = self.bits.read(threads, register)
-        if bits is None or not bits.any():
+        if bits is None or not any_of(bits):
             return None
         causes = self.causes.read(threads, register)
         cause = np.array([_UNKNOWN_CAUSE], np.uint8) if causes is None else _greatest_byte(causes)
@@ -180,10 +181,10 @@ class Initialization:
         if not (shadows := self._shadow_targets(targets)):
             return None
         bits = access.gather(request.threads, request.access._replace(vector_length=len(elements)), shadows)
-        if any(map(np.any, bits)) and all(target.store.unwritten for target in targets):
+        if any(map(any_of, bits)) and all(target.store.unwritten for target in targets):
             # A kernel that ran unchecked leaves no record of its stores, but it does replace the poison.
             bits = [mask & _poisoned_bytes(values) for mask, values in zip(bits, elements, strict=True)]
-        return bits if any(map(np.any, bits)) else None
+        return bits if any(map(any_of, bits)) else None
 
     def _cause_of_load(
         self, operation: CheckedOperation, request: Request, targets: list[Target], bits: list[Lanes]

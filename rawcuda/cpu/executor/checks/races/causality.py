@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import numpy as np
 
+from rawcuda.cpu.executor.checks.arrays import all_of, distinct, starts_of_runs
 from rawcuda.cpu.memory import Lanes
 
 # A node is a row of (kind, parent, other, agent, time, scope, block). It leads to its `parent` and to one
@@ -69,24 +70,14 @@ class Graph:
 
     def join(self, ends: Lanes, groups: Lanes, nodes: Lanes) -> None:
         """Make `ends[group]` lead to each node of that group too."""
-        pairs = groups << 32 | nodes
-        pairs = np.sort(pairs[starts_of_runs(pairs) & (nodes != 0)])
-        pairs = pairs[starts_of_runs(pairs)]
+        pairs = distinct((groups << 32 | nodes)[nodes != 0])
         groups, nodes = pairs >> 32, pairs & 0xFFFF_FFFF
         is_start = starts_of_runs(groups) & (ends[groups] == 0)
         ends[groups[is_start]] = nodes[is_start]
-        if not is_start.all():
+        if not all_of(is_start):
             self.extend(ends, groups[~is_start], SEEN, other=nodes[~is_start])
 
     def drop_unreleased(self) -> None:
         """Drop the nodes since the last release. Once their threads have exited, nothing leads to them."""
         self.rows[self.kept_size : self.size] = 0
         self.size = self.kept_size
-
-
-def starts_of_runs(values: Lanes) -> Lanes:
-    """Return which items differ from the one before them."""
-    is_start = np.empty(len(values), bool)
-    is_start[:1] = True
-    np.not_equal(values[1:], values[:-1], out=is_start[1:])
-    return is_start

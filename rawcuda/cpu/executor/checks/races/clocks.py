@@ -10,6 +10,7 @@ import numpy as np
 
 from rawcuda.cpu.executor.access import Access
 from rawcuda.cpu.executor.batch import BARRIERS_PER_BLOCK, Batch, LaunchState
+from rawcuda.cpu.executor.checks.arrays import all_of
 from rawcuda.cpu.executor.checks.requests import Site
 from rawcuda.cpu.memory import Lanes
 
@@ -47,6 +48,9 @@ class Timeline:
         self._events.append(event)
         return len(self._events) << self._id_bits
 
+    def are_in_different_blocks(self, first: Lanes, second: Lanes) -> Lanes:
+        return (first ^ second) & self.id_mask >= 1 << BLOCK
+
     def event_of(self, stamp: int) -> Event:
         return self._events[(stamp >> self._id_bits) - 1]
 
@@ -74,7 +78,7 @@ class Clocks:
         distance = earlier ^ stamps
         distance &= self._id_mask
         is_ordered = (distance == 0) | (earlier == 0)
-        if is_ordered.all():
+        if all_of(is_ordered):
             return is_ordered
         for level, times in self._tile_times.items():
             is_ordered |= (distance < 1 << level) & (

@@ -8,14 +8,14 @@ import numpy as np
 
 from rawcuda.cpu.executor.access import Target, Update
 from rawcuda.cpu.executor.batch import AsyncCopy, Batch, LaunchState
+from rawcuda.cpu.executor.checks.arrays import any_of
 from rawcuda.cpu.executor.checks.operations import CheckedOperation
 from rawcuda.cpu.executor.checks.races import reports
 from rawcuda.cpu.executor.checks.races.causality import Graph
-from rawcuda.cpu.executor.checks.races.clocks import BLOCK, Event, Timeline
+from rawcuda.cpu.executor.checks.races.clocks import Event, Timeline
 from rawcuda.cpu.executor.checks.races.history import History
 from rawcuda.cpu.executor.checks.races.kinds import (
     ASYNC_WRITE,
-    WEAK_READ,
     WEAK_WRITE,
     Conflict,
     Kind,
@@ -23,13 +23,12 @@ from rawcuda.cpu.executor.checks.races.kinds import (
     kind_of,
 )
 from rawcuda.cpu.executor.checks.races.ordering import Ordering
+from rawcuda.cpu.executor.checks.races.recorder import Recorder
 from rawcuda.cpu.executor.checks.races.reports import Party
-from rawcuda.cpu.executor.checks.races.visits import Column, Visit
+from rawcuda.cpu.executor.checks.races.visits import Column, Visit, outermost_columns
 from rawcuda.cpu.executor.checks.requests import Request, Site
 from rawcuda.cpu.executor.program import Kernel
 from rawcuda.cpu.memory import Lanes, Store
-
-_MAX_POSTPONED_READS = 128
 
 
 class LaunchHistory:
@@ -58,20 +57,19 @@ class RaceDetector:
         self._timeline = launch.timeline
         self._clocks = self.ordering.clocks
         self._shared = launch.new_history(batch.shared)
-        # Most reads of shared memory are followed by a barrier before any write, and need never be recorded.
-        self._postponed_reads: list[Visit] = []
+        self._recorder = Recorder(self._clocks, launch.timeline, launch.graph)
 
     def load(self, operation: CheckedOperation, request: Request, targets: list[Target]) -> None:
         if request.base is self._batch.launch.arguments_address:
             return
-        for visit in self._visits(operation, request, targets):
-            self._check(visit)
-            if visit.kind == WEAK_READ and visit.history is self._shared:
-                self._postponed_reads.append(visit.without_cells())
-                if len(self._postponed_reads) > _MAX_POSTPONED_READS:
-                    self._record_postponed_reads()
+        for visit in self._visits(operation, request, targets, []):
+            if visit.kind.is_weak and not self._conflicting_columns(visit):
+                self._recorder.postpone(visit.trace())
+            elif visit.kind.is_weak and visit.history is self._shared:
+                self._check(visit, self._conflicting_columns(visit))
+                self._recorder.postpone(visit.trace())
             else:
-                self._record(visit)
+                self._check_and_record(visit)
             self.ordering.read(visit)
 
     def store(
@@ -79,26 +77,24 @@ class RaceDetector:
     ) -> None:
         """Check a store that has not yet changed the memory."""
         for visit in self._visits(operation, request, targets, elements):
-            self._check(visit)
-            self._record(visit)
+            self._check_and_record(visit)
             self.ordering.write(visit)
 
     def update(
         self, operation: CheckedOperation, request: Request, targets: list[Target], update: Update
     ) -> None:
-        for visit in self._visits(operation, request, targets):
-            self._check(visit)
-            self._record(visit)
+        for visit in self._visits(operation, request, targets, []):
+            self._check_and_record(visit)
             self.ordering.update(visit, update)
 
     def finish_copy(self, copy: AsyncCopy) -> None:
         """Turn the writes of a `cp.async` that were in flight into ordinary writes of its threads, now."""
         cells = self._shared.cells(4 * copy.first_word, 4 * copy.words.shape[1])
-        in_flight = self._shared.column(Column(ASYNC_WRITE, "lowest"))
+        in_flight = self._shared.column(outermost_columns(ASYNC_WRITE)[0])
         if started := int(in_flight[cells].max()):
             time = self._timeline.add(self._timeline.event_of(started))
             lanes = copy.lanes.repeat(len(cells) // len(copy.lanes))
-            self._shared.column(Column(WEAK_WRITE, "lowest"))[cells] = time | self._clocks.ids[lanes]
+            self._shared.column(outermost_columns(WEAK_WRITE)[0])[cells] = time | self._clocks.ids[lanes]
         for column, stamps in self._shared.columns.items():
             if isinstance(column, Column) and column.kind == ASYNC_WRITE:
                 stamps[cells] = 0
@@ -107,26 +103,32 @@ class RaceDetector:
         self.ordering.pass_barrier(lanes, numbers, thread_counts)
         if len(lanes) == self._batch.alive_count and not thread_counts.any():
             # No earlier access to shared memory can race any more, unless it is still in flight.
-            self._postponed_reads.clear()
+            self._recorder.drop_postponed(self._shared)
             self._shared.columns = {
                 column: stamps
                 for column, stamps in self._shared.columns.items()
                 if self._batch.async_copies and isinstance(column, Column) and column.kind == ASYNC_WRITE
             }
 
+    def finish(self) -> None:
+        """Leave the history complete, for the batches that follow."""
+        self._recorder.drop_postponed(self._shared)
+        self._recorder.record_for_later_batches()
+
     def allocated(self, addresses: list[int]) -> None:
         """Forget the accesses to the memory of new blocks, since `malloc` is ordered after `free`."""
         for address in addresses:
             block = self._batch.launch.context.space.find(address, 0)
             if block and block.store in self._launch.stores:
-                self._launch.stores[block.store].forget(block.offset, block.nbytes)
+                self._recorder.record_postponed(history := self._launch.stores[block.store])
+                history.forget(block.offset, block.nbytes)
 
     def _visits(
         self,
         operation: CheckedOperation,
         request: Request,
         targets: list[Target],
-        elements: list[Lanes] | None = None,
+        elements: list[Lanes],
     ) -> list[Visit]:
         """Split an access by the stores that it reaches. Local memory is private, so it is left out."""
         if not (targets := [target for target in targets if target.store is not self._batch.local]):
@@ -135,8 +137,7 @@ class RaceDetector:
         time = self._timeline.add(Event(site, request.access, self._launch.graph.kept_size))
         kind = kind_of(operation, request.access)
         return [
-            Visit(request, target, self._history_of(target.store), kind, time, self._clocks.ids, elements)
-            for target in targets
+            Visit(self._history_of(target.store), kind, time, request, target, elements) for target in targets
         ]
 
     def _history_of(self, store: Store) -> History:
@@ -146,94 +147,67 @@ class RaceDetector:
             self._launch.stores[store] = self._launch.new_history(store)
         return self._launch.stores[store]
 
-    def _record_postponed_reads(self) -> None:
-        while self._postponed_reads:
-            self._record(self._postponed_reads.pop(0))
+    def _check_and_record(self, visit: Visit) -> None:
+        if visit.kind.verb != "read":
+            self._recorder.record_postponed(visit.history)
+        self._check(visit, self._conflicting_columns(visit))
+        firsts = self._recorder.record(visit)
+        if firsts is not None and (conflict := conflict_between(visit.kind, visit.kind)):
+            self._check_within_instruction(visit, firsts, conflict)
 
-    def _check(self, visit: Visit) -> None:
-        history = visit.history
-        if visit.kind.verb != "read" and history is self._shared:
-            self._record_postponed_reads()
-        for column in list(history.columns):
-            if isinstance(column, Column) and (conflict := conflict_between(visit.kind, column.kind)):
-                cells = visit.cells
-                if (earlier := history.columns[column].take(cells)).any():
-                    self._check_against(visit, column, earlier, conflict)
-        if (conflict := conflict_between(visit.kind, visit.kind)) and not visit.is_ascending:
-            self._check_against_itself(visit, conflict)
+    def _conflicting_columns(self, visit: Visit) -> list[tuple[Column, Conflict]]:
+        columns = (column for column in visit.history.columns if isinstance(column, Column))
+        return [
+            (column, conflict)
+            for column in columns
+            if (conflict := conflict_between(visit.kind, column.kind))
+        ]
 
-    def _check_against(self, visit: Visit, column: Column, earlier: Lanes, conflict: Conflict) -> None:
-        """Require that the accesses in one column of the history happen before those of a visit."""
-        other = column.kind
+    def _check(self, visit: Visit, columns: list[tuple[Column, Conflict]]) -> None:
+        """Require that all the accesses in the history that conflict with a visit happen before it."""
+        visit.find_cells(self._clocks.ids)
+        supersedes = visit.kind.verb == "write" and self._launch.graph.has_releases
+        for column, conflict in columns:
+            stamps = visit.history.columns[column]
+            if any_of(earlier := stamps.take(visit.cells)):
+                has_same_value = self._check_against(visit, column.kind, earlier, conflict)
+                if supersedes and conflict is Conflict.ALL_THREADS:
+                    # Whatever follows this store follows those accesses too, and need not search for them.
+                    stamps[visit.cells] = 0
+                    stamps[visit.cells[has_same_value]] = earlier[has_same_value]
+
+    def _check_against(self, visit: Visit, other: Kind, earlier: Lanes, conflict: Conflict) -> Lanes:
+        """Check each cell of a visit against an earlier access. Return those that store the same value."""
         if other == ASYNC_WRITE:
             first = int((earlier != 0).argmax())
             self._report(visit, first, other, int(earlier[first]))
-        suspects = np.flatnonzero(~self._clocks.precede(earlier, visit.cell_lanes, visit.stamps))
+        (suspects,) = (~self._clocks.precede(earlier, visit.cell_lanes, visit.stamps)).nonzero()
+        has_same_value = suspects[:0]
         if len(suspects) and conflict is Conflict.DIFFERENT_BLOCKS:
-            suspects = suspects[self._are_in_different_blocks(earlier[suspects], visit.stamps[suspects])]
-        if len(suspects) and visit.kind.verb == other.verb == "write":
-            suspects = suspects[(visit.new_values[suspects] != visit.old_values(suspects)).any(axis=1)]
-        if not len(suspects):
-            return
-        if unordered := self.ordering.find_unordered(visit, suspects, other, earlier[suspects]):
-            index, missing = unordered
-            self._report(visit, index, other, int(earlier[index]), missing)
-        if visit.kind.verb == "write":
-            # Whatever follows this store follows those accesses too, so they need not be searched for again.
-            visit.history.columns[column][visit.cells[suspects]] = 0
-
-    def _check_against_itself(self, visit: Visit, conflict: Conflict) -> None:
-        """Compare each thread of one instruction with the last that accesses the same cell."""
-        indices, scratch = np.arange(len(visit.cells)), visit.history.column("last thread")
-        scratch[visit.cells] = indices
-        last = scratch.take(visit.cells)
-        suspects = np.flatnonzero(last != indices)
-        if conflict is Conflict.DIFFERENT_BLOCKS:
             suspects = suspects[
-                self._are_in_different_blocks(visit.stamps[last[suspects]], visit.stamps[suspects])
+                self._timeline.are_in_different_blocks(earlier[suspects], visit.stamps[suspects])
             ]
+        if len(suspects) and visit.kind.verb == other.verb == "write":
+            changes = visit.changes(suspects)
+            suspects, has_same_value = suspects[changes], suspects[~changes]
+        if len(suspects) and (
+            found := self.ordering.find_unordered(visit, suspects, other, earlier[suspects])
+        ):
+            index, missing = found
+            self._report(visit, index, other, int(earlier[index]), missing)
+        return has_same_value
+
+    def _check_within_instruction(self, visit: Visit, firsts: Lanes, conflict: Conflict) -> None:
+        """Compare each thread with the first one that accesses the same cell, whose stamp is in `firsts`."""
+        if conflict is Conflict.DIFFERENT_BLOCKS:
+            (suspects,) = self._timeline.are_in_different_blocks(firsts, visit.stamps).nonzero()
+        else:
+            (suspects,) = (firsts != visit.stamps).nonzero()
         if len(suspects) and visit.kind.verb == "write":
-            suspects = suspects[(visit.new_values[suspects] != visit.new_values[last[suspects]]).any(axis=1)]
+            rivals = np.searchsorted(visit.stamps, firsts[suspects]) + suspects % visit.cells_per_thread
+            suspects = suspects[(visit.new_values(suspects) != visit.new_values(rivals)).any(axis=1)]
         if len(suspects):
-            self._report(visit, int(last[suspects[0]]), visit.kind, int(visit.stamps[suspects[0]]))
-
-    def _are_in_different_blocks(self, first: Lanes, second: Lanes) -> Lanes:
-        return (first ^ second) & self._timeline.id_mask >= 1 << BLOCK
-
-    def _record(self, visit: Visit) -> None:
-        """Add a visit to the history.
-
-        Of the unordered accesses of one kind, each cell keeps those of the lowest and the highest thread. If
-        a later access is unordered with a thread between those two, barriers cannot order it with both.
-        """
-        history, kind, cells, mask = visit.history, visit.kind, visit.cells, self._timeline.id_mask
-        lanes, stamps = visit.cell_lanes, visit.stamps
-        columns = [Column(kind, side) for side in ("lowest", "highest")]
-        kept = [history.columns[column].take(cells) for column in columns if column in history.columns]
-        if not (kept and kept[0].any()) and visit.is_ascending:
-            history.column(columns[0])[cells] = stamps
-            return
-        if self.ordering.has_messages and conflict_between(kind, kind) is not Conflict.ALL_THREADS:
-            # Messages may have ordered the outermost two, and not those since. So the latest are kept too.
-            history.column(Column(kind, "first of the latest"))[cells[::-1]] = stamps[::-1]
-            history.column(Column(kind, "last of the latest"))[cells] = stamps
-        if len(kept) == 2:
-            is_open = ~self._are_in_different_blocks(*kept) | (kept[0] == 0) | (kept[1] == 0)
-            if not is_open.all():
-                chosen = np.flatnonzero(is_open)
-                cells, lanes, stamps, *kept = (
-                    values.take(chosen) for values in (cells, lanes, stamps, *kept)
-                )
-        lowest = highest = stamps
-        for earlier in kept:
-            if not (is_ordered := self._clocks.precede(earlier, lanes, stamps)).all():
-                rivals = np.where(is_ordered, stamps, earlier)
-                lowest = np.where(rivals & mask < lowest & mask, rivals, lowest)
-                highest = np.where(rivals & mask > highest & mask, rivals, highest)
-        # Where several threads access one cell, the last assignment stays.
-        history.column(columns[0])[cells[::-1]] = lowest[::-1]
-        if lowest is not stamps or len(kept) == 2 or not visit.is_ascending:
-            history.column(columns[1])[cells] = highest
+            self._report(visit, int(suspects[0]), visit.kind, int(firsts[suspects[0]]))
 
     def _report(
         self, visit: Visit, index: int, kind: Kind, stamp: int, missing: str | None = None

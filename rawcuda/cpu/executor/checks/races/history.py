@@ -6,6 +6,7 @@ from collections.abc import Hashable
 
 import numpy as np
 
+from rawcuda.cpu.executor.checks.arrays import all_of, distinct
 from rawcuda.cpu.memory import Lanes
 
 _PAGE_BITS = 9
@@ -39,8 +40,8 @@ class History:
             self.cell_bytes = nbytes
         pages = offsets >> _PAGE_BITS
         cells = self._pages.take(pages)
-        if not cells.all():
-            self._add_pages(pages[cells == 0])
+        if not all_of(cells):
+            self._add_pages(distinct(pages[cells == 0]))
             cells = self._pages.take(pages)
         cells |= offsets & _PAGE_BYTES - 1
         cells >>= self.cell_bytes.bit_length() - 1
@@ -55,7 +56,6 @@ class History:
             column[cells] = 0
 
     def _add_pages(self, pages: Lanes) -> None:
-        pages = np.unique(pages[np.diff(pages, prepend=-1) != 0])
         self._pages[pages] = self._used_bytes + _PAGE_BYTES * np.arange(len(pages))
         self._used_bytes += _PAGE_BYTES * len(pages)
         if self._used_bytes > self._capacity:

@@ -13,8 +13,9 @@ from __future__ import annotations
 import numpy as np
 
 from rawcuda.cpu.executor.batch import BARRIERS_PER_BLOCK, Batch
+from rawcuda.cpu.executor.checks.arrays import all_of, any_of, starts_of_runs
 from rawcuda.cpu.executor.checks.races import causality
-from rawcuda.cpu.executor.checks.races.causality import Graph, location_agent, starts_of_runs, tile_agent
+from rawcuda.cpu.executor.checks.races.causality import Graph, location_agent, tile_agent
 from rawcuda.cpu.executor.checks.races.clocks import BLOCK, THREAD, Clocks
 from rawcuda.cpu.executor.checks.races.kinds import BLOCK_SCOPE, DEVICE_SCOPE, NO_SCOPE
 from rawcuda.cpu.memory import Lanes
@@ -41,7 +42,7 @@ class Messages:
         self._scope_just_fenced = np.zeros(count, np.int8)
         # So does a thread's latest observation, because a thread that spins replaces it again and again.
         self._observed = np.zeros((4, count), np.int64)
-        self._last_released = np.zeros((2, count), np.int64)
+        self._last_release = np.zeros(count, np.int64)
 
     def fence(self, lanes: Lanes, order: str, scope: int, now: int) -> None:
         self.record_observations(lanes)
@@ -70,40 +71,38 @@ class Messages:
 
         `latest` has each cell's last release. The result has the last one when each thread's turn came.
         """
-        found = latest[cells]
-        if not len(writers := np.flatnonzero(writes)):
-            return found
+        found, (writers,) = latest.take(cells), writes.nonzero()
         self._record_fences(lanes[writers])
-        released = self._nodes[1:, lanes[writers]]
-        # A thread that polls with an atomic would otherwise release the same thing each time.
-        news = np.stack([locations[writers], released.max(axis=0)])
-        is_news = (news != self._last_released[:, lanes[writers]]).any(axis=0) | (found[writers] == 0)
-        self._last_released[:, lanes[writers]] = news
-        scopes, index = (released * is_news).nonzero()
-        if not len(index):
+        near, far = (self._nodes[scope][lanes[writers]] for scope in _SCOPES)
+        newest = np.maximum(near, far)
+        if not any_of(newest):
             return found
-        self._graph.has_block_releases |= not scopes.all()
+        # A thread that polls with an atomic would otherwise release the same thing each time.
+        release_ids = locations[writers] * 1_000_003 + newest
+        is_news = (release_ids != self._last_release[lanes[writers]]) | (found[writers] == 0)
+        self._last_release[lanes[writers]] = release_ids
+        released = np.concatenate([near * is_news, far * is_news])
+        if not len(index := released.nonzero()[0]):
+            return found
+        self._graph.has_block_releases |= any_of(near)
         turns = cells * len(cells) + np.arange(len(cells))
-        order = np.argsort(turns[writers[index]], kind="stable")
-        scopes, index = scopes[order], index[order]
-        writers = writers[index]
+        index = index[np.argsort(turns[writers[index % len(writers)]], kind="stable")]
+        scopes, writers = (
+            np.where(index < len(writers), BLOCK_SCOPE, DEVICE_SCOPE),
+            writers[index % len(writers)],
+        )
         blocks = self._clocks.ids[lanes[writers]] >> BLOCK
         nodes = self._graph.extend(
-            latest,
-            cells[writers],
-            causality.RELEASE,
-            other=released[scopes, index],
-            scope=scopes + 1,
-            block=blocks,
+            latest, cells[writers], causality.RELEASE, other=released[index], scope=scopes, block=blocks
         )
-        before = np.searchsorted(turns[writers], turns, "right") - 1
+        before = turns[writers].searchsorted(turns, "right") - 1
         return np.where((before >= 0) & (cells[writers[before]] == cells), nodes[before], found)
 
     def observe(self, lanes: Lanes, locations: Lanes, releases: Lanes, stamps: Lanes, scopes: Lanes) -> None:
         """Note strong reads. `scopes` says how far each is itself an acquire."""
         observed = self._observed
         is_replaced = (observed[_LOCATION][lanes] == locations) & (observed[_SCOPE][lanes] <= scopes)
-        if not is_replaced.all():
+        if not all_of(is_replaced):
             self.record_observations(lanes[~is_replaced])
         # A thread has still seen a release if a later store has ended its sequence.
         releases = np.maximum(releases, observed[_RELEASE][lanes])

@@ -6,8 +6,9 @@ import numpy as np
 
 from rawcuda.cpu.executor.access import Update
 from rawcuda.cpu.executor.batch import Batch
+from rawcuda.cpu.executor.checks.arrays import any_of, starts_of_runs
 from rawcuda.cpu.executor.checks.races import reports
-from rawcuda.cpu.executor.checks.races.causality import Graph, starts_of_runs
+from rawcuda.cpu.executor.checks.races.causality import Graph
 from rawcuda.cpu.executor.checks.races.clocks import BLOCK, Clocks, Timeline
 from rawcuda.cpu.executor.checks.races.kinds import BLOCK_SCOPE, DEVICE_SCOPE, NO_SCOPE, Kind, reach_of
 from rawcuda.cpu.executor.checks.races.locks import Locks
@@ -36,11 +37,6 @@ class Ordering:
         self._messages: Messages | None = None
         self._locks: Locks | None = None
 
-    @property
-    def has_messages(self) -> bool:
-        """Whether any thread of the launch has released anything."""
-        return self._graph.has_releases
-
     def has_polled(self, lane: int) -> bool:
         return bool(self._messages and self._messages.learnt[lane])
 
@@ -68,7 +64,7 @@ class Ordering:
 
     def pass_barrier(self, lanes: Lanes, numbers: Lanes, thread_counts: Lanes) -> None:
         """Note that threads go on from barriers. A count of 0 stands for the whole block."""
-        if thread_counts.any():
+        if any_of(thread_counts):
             counted = thread_counts != 0
             barriers = barrier_indices(self._batch, lanes[counted], numbers[counted])
             self.arrive(lanes[counted], barriers)
@@ -116,12 +112,11 @@ class Ordering:
         """Note a store that has been checked. A strong one ends the release sequence of its location."""
         lanes, history = visit.lanes, visit.history
         if self._locks:
-            assert visit.elements
             if not visit.kind.is_weak:
                 self._locks.write(lanes, visit.locations, visit.own(unsigned(visit.elements[0])))
             self._locks.note_access(lanes)
             lacks_acquire = self._locks.lacks_acquire(visit.cell_lanes)
-            if _UNFENCED_LOCK in history.columns or lacks_acquire.any():
+            if _UNFENCED_LOCK in history.columns or any_of(lacks_acquire):
                 history.column(_UNFENCED_LOCK)[visit.cells] = (
                     self._locks.marks(visit.cell_lanes) * lacks_acquire
                 )
@@ -149,13 +144,13 @@ class Ordering:
         is_cas = update.name == "cas"
         writes = (old == first) & (old != new) if is_cas else np.ones(len(lanes), bool)
         scopes = scope if is_cas else np.maximum(messages.take_scope_just_fenced(lanes), scope)
-        if self._locks and writes.any():
+        if self._locks and any_of(writes):
             is_replaced = update.name in ("cas", "exch")
             self._locks.write(lanes[writes], visit.locations[writes], new[writes] if is_replaced else None)
         releases = self._release(visit, writes)
         if visit.kind.polls:
             self._observe(visit, releases, scopes)
-        if is_cas and visit.kind.polls and writes.any():
+        if is_cas and visit.kind.polls and any_of(writes):
             self._locks = self._locks or Locks(messages, self._batch.thread_count)
             self._locks.take(lanes[writes], visit.locations[writes], old[writes], scope)
 
@@ -198,7 +193,7 @@ class Ordering:
             return int(suspects[index]), missing
         if self._locks and kind.verb == "write" and _UNFENCED_LOCK in visit.history.columns:
             marks = visit.history.columns[_UNFENCED_LOCK][visit.cells[suspects]]
-            is_far = (earlier ^ visit.stamps[suspects]) & self._timeline.id_mask >= 1 << BLOCK
+            is_far = self._timeline.are_in_different_blocks(earlier, visit.stamps[suspects])
             is_same_lock = (marks != 0) & (marks >> 2 == self._locks.marks(lanes) >> 2)
             if (is_unfenced := is_same_lock & ((marks & 3 < BLOCK_SCOPE) | is_far)).any():
                 return int(suspects[is_unfenced.argmax()]), reports.UNFENCED_LOCK
@@ -206,8 +201,8 @@ class Ordering:
 
 
 def _is_release(visit: Visit) -> bool:
-    return visit.request.access.order in ("release", "acq_rel")
+    return visit.access.order in ("release", "acq_rel")
 
 
 def _acquired_scope(visit: Visit) -> int:
-    return visit.kind.scope if visit.request.access.order in ("acquire", "acq_rel") else NO_SCOPE
+    return visit.kind.scope if visit.access.order in ("acquire", "acq_rel") else NO_SCOPE

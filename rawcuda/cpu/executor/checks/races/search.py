@@ -9,8 +9,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from rawcuda.cpu.executor.checks.arrays import all_of, starts_of_runs
 from rawcuda.cpu.executor.checks.races import causality
-from rawcuda.cpu.executor.checks.races.causality import Graph, location_agent, starts_of_runs, tile_agent
+from rawcuda.cpu.executor.checks.races.causality import Graph, location_agent, tile_agent
 from rawcuda.cpu.executor.checks.races.clocks import BLOCK, THREAD, WARP, Timeline
 from rawcuda.cpu.executor.checks.races.kinds import DEVICE_SCOPE, NO_SCOPE
 from rawcuda.cpu.memory import Lanes
@@ -98,7 +99,7 @@ class Searches:
             kind, parent, other, agent, time, scope, block = columns
             if (is_seen := time > earlier).any():
                 is_found |= is_seen & (kind == causality.SEEN) & (agent == tile_agent(ids, agent & 15))
-                if is_found.all():
+                if all_of(is_found):
                     break
             is_release = kind == causality.RELEASE
             acquired = np.where(is_release, acquired, np.maximum(acquired, scope))

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cache
 from typing import NamedTuple
 
 import numpy as np
 
-from rawcuda.cpu.executor.access import Target
+from rawcuda.cpu.executor.access import Access, Target
 from rawcuda.cpu.executor.checks.races.history import History
 from rawcuda.cpu.executor.checks.races.kinds import Kind
 from rawcuda.cpu.executor.checks.requests import Request
@@ -25,83 +24,90 @@ class Column(NamedTuple):
     which: str  # This says which of a cell's accesses of that kind the column keeps.
 
 
-@dataclass(eq=False)
-class Visit:
-    """The accesses of some threads to one store. Its arrays are computed only if they are needed.
+@cache
+def outermost_columns(kind: Kind) -> tuple[Column, Column]:
+    return Column(kind, "lowest thread"), Column(kind, "highest thread")
 
-    `lanes`, `offsets` and `locations` have an item for each thread, and the others for each cell of each one.
+
+@cache
+def latest_columns(kind: Kind) -> tuple[Column, Column]:
+    return Column(kind, "first of the latest threads"), Column(kind, "last of the latest threads")
+
+
+class Trace:
+    """What a history needs to know about the accesses of some threads to its store, at one time.
+
+    `lanes` and `offsets` have an item for each thread. The other arrays have one for each cell of each
+    thread. All but `lanes` exist only after `find_cells`.
     """
 
-    request: Request
-    target: Target
-    history: History
-    kind: Kind
-    time: int
-    ids: Lanes  # This has the id of every thread of the batch.
-    elements: list[Lanes] | None  # These are the values that a store writes.
+    def __init__(
+        self, history: History, kind: Kind, time: int, access: Access, target: Target, lanes: Lanes
+    ) -> None:
+        self.history = history
+        self.kind = kind
+        self.time = time
+        self.access = access
+        self.target = target
+        self.lanes = lanes
 
-    def without_cells(self) -> Visit:
-        """Return a copy that stays valid even if the size of the history's cells changes."""
-        return replace(self) if "cells" in vars(self) else self
+    def find_cells(self, ids: Lanes) -> None:
+        """Make the arrays. `ids` has the id of every thread of the batch."""
+        lanes, access, offsets = self.lanes, self.access, self.target.index + self.target.start
+        offsets *= access.element_bytes
+        self.offsets = offsets if len(offsets) == len(lanes) else offsets.repeat(len(lanes))
+        self.cells = self.history.cells(self.offsets, access.nbytes)
+        self.cells_per_thread = count = access.nbytes // self.history.cell_bytes
+        self.cell_lanes = lanes if count == 1 else lanes.repeat(count)
+        self.stamps = self.time | (
+            ids if count == 1 and len(lanes) == len(ids) else ids.take(self.cell_lanes)
+        )
+
+
+class Visit(Trace):
+    """A trace of the instruction that is running. `elements` has the values that a store writes."""
+
+    def __init__(
+        self, history: History, kind: Kind, time: int, request: Request, target: Target, elements: list[Lanes]
+    ) -> None:
+        lanes = request.threads.lanes
+        own_lanes = lanes if target.positions is None else lanes.take(target.positions)
+        super().__init__(history, kind, time, request.access, target, own_lanes)
+        self.request = request
+        self.elements = elements
+
+    def trace(self) -> Trace:
+        """Return the part that is worth keeping. It does not keep the threads' registers alive."""
+        return Trace(self.history, self.kind, self.time, self.access, self.target, self.lanes)
 
     def own(self, values: Lanes) -> Lanes:
         """Return the part of an instruction's operand that belongs to the threads of this visit."""
         values = self.request.threads.broadcast(values)
         return values if self.target.positions is None else values.take(self.target.positions)
 
-    @cached_property
-    def lanes(self) -> Lanes:
-        return self.own(self.request.threads.lanes)
-
-    @cached_property
-    def offsets(self) -> Lanes:
-        offsets = self.target.index + self.target.start
-        offsets *= self.request.access.element_bytes
-        return offsets if len(offsets) == len(self.lanes) else offsets.repeat(len(self.lanes))
-
-    @cached_property
+    @property
     def locations(self) -> Lanes:
-        """Numbers that tell these places from those in all other stores."""
+        """For each thread, a number that tells its address from those in all other stores."""
         return self.history.number << _OFFSET_BITS | self.offsets
 
-    @cached_property
-    def is_ascending(self) -> bool:
-        """Whether the addresses increase, which is the quickest proof that no two threads share a cell."""
-        return bool((self.offsets[1:] > self.offsets[:-1]).all())
+    def cell_locations(self, indices: Lanes) -> Lanes:
+        return self.history.number << _OFFSET_BITS | self._cell_offsets(indices)
 
-    @cached_property
-    def cells(self) -> Lanes:
-        return self.history.cells(self.offsets, self.request.access.nbytes)
+    def new_values(self, indices: Lanes) -> Lanes:
+        """Return a row for each of some cells, with the words that a store writes there."""
+        columns = [self.own(unsigned(values)) for values in self.elements]
+        rows = np.ascontiguousarray(columns[0][:, None]) if len(columns) == 1 else np.stack(columns, axis=1)
+        return rows.view(f"u{min(self.history.cell_bytes, 8)}").reshape(len(self.cells), -1)[indices]
 
-    @cached_property
-    def cells_per_thread(self) -> int:
-        return len(self.cells) // len(self.lanes)
+    def changes(self, indices: Lanes) -> Lanes:
+        """Return which of some cells a store gives another value than they hold now."""
+        new = self.new_values(indices)
+        first = self._cell_offsets(indices) // new.itemsize
+        old = self.target.store.views[new.itemsize][first[:, None] + np.arange(new.shape[1])]
+        return (new != old).any(axis=1)
 
-    @cached_property
-    def cell_lanes(self) -> Lanes:
-        return self.lanes if self.cells_per_thread == 1 else self.lanes.repeat(self.cells_per_thread)
-
-    @cached_property
-    def stamps(self) -> Lanes:
-        is_everyone = len(self.lanes) == len(self.ids) and self.cells_per_thread == 1
-        return self.time | (self.ids if is_everyone else self.ids.take(self.cell_lanes))
-
-    def cell_offsets(self, indices: Lanes) -> Lanes:
+    def _cell_offsets(self, indices: Lanes) -> Lanes:
+        if self.cells_per_thread == 1:
+            return self.offsets[indices]
         threads, cells = np.divmod(indices, self.cells_per_thread)
         return self.offsets[threads] + cells * self.history.cell_bytes
-
-    def cell_locations(self, indices: Lanes) -> Lanes:
-        return self.history.number << _OFFSET_BITS | self.cell_offsets(indices)
-
-    @cached_property
-    def new_values(self) -> Lanes:
-        """A row for each cell, with the words that a store writes to it."""
-        assert self.elements
-        rows = np.stack([self.own(unsigned(values)) for values in self.elements], axis=1)
-        return rows.view(f"u{min(self.history.cell_bytes, 8)}").reshape(len(self.cells), -1)
-
-    def old_values(self, indices: Lanes) -> Lanes:
-        """Return some rows like those of `new_values`, with what the cells hold now."""
-        size = self.new_values.itemsize
-        first = self.cell_offsets(indices) // size
-        return self.target.store.views[size][first[:, None] + np.arange(self.new_values.shape[1])]
