@@ -200,6 +200,8 @@ class BatchChecker:
             self._races.pass_barrier(lanes, *values[:2])
         elif self._races and "warp" in operations[0].modifiers:
             self._races.ordering.synchronize_warps(lanes, values[0])
+        elif self._races:
+            self._races.ordering.exchange(lanes, values[0])
 
     def enter_frame(self, threads: ActiveThreads) -> None:
         for shadows in self._shadows:

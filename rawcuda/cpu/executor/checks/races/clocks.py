@@ -72,6 +72,7 @@ class Clocks:
             None  # This has a row for each warp, and a column for each of its block.
         )
         self._by_barrier: Lanes | None = None  # This joins the rows of the warps that have arrived at each.
+        self._meetings: list[tuple[Lanes, Lanes]] = []
 
     def precede(self, earlier: Lanes, lanes: Lanes, stamps: Lanes) -> Lanes:
         """Return which `earlier` stamps are 0, or happen before the present of their threads in `lanes`."""
@@ -90,6 +91,22 @@ class Clocks:
             times = self._by_warp[self._batch.warp_of[lanes], earlier >> WARP & 31]
             is_ordered |= (distance < 1 << BLOCK) & (earlier < times)
         return is_ordered
+
+    def have_met_since(self, earlier: Lanes, lanes: Lanes) -> Lanes:
+        """Return which threads have run a warp instruction with the thread of an `earlier` stamp since."""
+        has_met = np.zeros(len(lanes), bool)
+        if not self._meetings:
+            return has_met
+        for times, masks in self._meetings:
+            has_met |= (earlier < times[lanes]) & (masks[lanes] >> (earlier & 31) & 1 == 1)
+        return has_met & ((earlier ^ self.ids[lanes]) & self._id_mask < 1 << WARP)
+
+    def meet(self, lanes: Lanes, masks: Lanes, now: int) -> None:
+        """Note a warp instruction. The latest of whole warps is kept, and the latest of partial ones."""
+        if not self._meetings:
+            self._meetings = [(np.zeros_like(self.ids), np.zeros_like(self.ids)) for _ in range(2)]
+        times, kept_masks = self._meetings[0 if all_of(masks == 0xFFFF_FFFF) else 1]
+        times[lanes], kept_masks[lanes] = now, masks
 
     def seen_by(self, lanes: Lanes) -> Iterator[tuple[Lanes, int, Lanes, Lanes]]:
         """Yield all that some threads have seen, as (lanes, level, id of a thread of a tile, time)."""

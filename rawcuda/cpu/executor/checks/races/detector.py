@@ -187,6 +187,8 @@ class RaceDetector:
             suspects = suspects[
                 self._timeline.are_in_different_blocks(earlier[suspects], visit.stamps[suspects])
             ]
+        if len(suspects) and other.verb == "read":
+            suspects = suspects[~self._clocks.have_met_since(earlier[suspects], visit.cell_lanes[suspects])]
         if len(suspects) and visit.kind.verb == other.verb == "write":
             changes = visit.changes(suspects)
             suspects, has_same_value = suspects[changes], suspects[~changes]

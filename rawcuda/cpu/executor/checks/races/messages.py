@@ -164,9 +164,16 @@ class Messages:
         self.record_observations(lanes)
         self._record_fences(lanes)
         for nodes in self._nodes:
-            if ((own := nodes.take(lanes)) != nodes.take(leaders)).any():
-                self._graph.join(joined := np.zeros_like(nodes), leaders, own)
-                nodes[lanes] = joined.take(leaders)
+            self._share(nodes, lanes, leaders)
+
+    def share_what_is_learnt(self, lanes: Lanes, leaders: Lanes) -> None:
+        self.record_observations(lanes)
+        self._share(self.learnt, lanes, leaders)
+
+    def _share(self, nodes: Lanes, lanes: Lanes, leaders: Lanes) -> None:
+        if any_of((own := nodes.take(lanes)) != nodes.take(leaders)):
+            self._graph.join(joined := np.zeros_like(nodes), leaders, own)
+            nodes[lanes] = joined.take(leaders)
 
     def arrive(self, lanes: Lanes, barriers: Lanes) -> None:
         """Leave all that some threads know at their barriers, for the threads that will depart from those."""

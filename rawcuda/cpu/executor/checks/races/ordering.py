@@ -6,7 +6,7 @@ import numpy as np
 
 from rawcuda.cpu.executor.access import Update
 from rawcuda.cpu.executor.batch import Batch
-from rawcuda.cpu.executor.checks.arrays import any_of, starts_of_runs
+from rawcuda.cpu.executor.checks.arrays import all_of, any_of, starts_of_runs
 from rawcuda.cpu.executor.checks.races import reports
 from rawcuda.cpu.executor.checks.races.causality import Graph
 from rawcuda.cpu.executor.checks.races.clocks import BLOCK, Clocks, Timeline
@@ -52,15 +52,34 @@ class Ordering:
 
     def synchronize_warps(self, lanes: Lanes, masks: Lanes) -> None:
         """Note a `__syncwarp`."""
-        lane_ids, size = self.clocks.ids[lanes] & 31, int(masks[0]).bit_count()
-        tile_masks = (1 << size) - 1 << (lane_ids & -size)
-        if size.bit_count() == 1 and (masks == tile_masks).all():
-            self._synchronize_tiles(lanes, size.bit_length() - 1)
+        if (level := self._level_of(lanes, masks)) is not None:
+            self._synchronize_tiles(lanes, level)
             return
-        members = masks & Warps(self._batch, lanes).ballot()
-        leaders = lanes - lane_ids + np.bitwise_count((members & -members) - 1)
+        leaders = self._leaders_of(lanes, masks)
         self._share_messages(lanes, leaders, None)
         self.clocks.synchronize_lanes(lanes, leaders, self._timeline.now)
+
+    def exchange(self, lanes: Lanes, masks: Lanes) -> None:
+        """Note a shuffle, a vote or a reduction, which does not make the threads' writes visible.
+
+        Cooperative groups rely on two weaker effects. No lane's later write can change what another has
+        already read, and what one lane has acquired holds for all.
+        """
+        self.clocks.meet(lanes, masks, self._timeline.now)
+        if self._messages and self._graph.has_releases:
+            self._messages.share_what_is_learnt(lanes, self._leaders_of(lanes, masks))
+
+    def _level_of(self, lanes: Lanes, masks: Lanes) -> int | None:
+        """Return the level of the tiles that some masks of lanes describe, or None if they are irregular."""
+        size = int(masks[0]).bit_count()
+        tile_masks = 0xFFFF_FFFF if size == 32 else (1 << size) - 1 << (self.clocks.ids[lanes] & 31 & -size)
+        return size.bit_length() - 1 if size.bit_count() == 1 and all_of(masks == tile_masks) else None
+
+    def _leaders_of(self, lanes: Lanes, masks: Lanes) -> Lanes:
+        """Return, for each thread, the first thread of its mask that is present."""
+        warps = Warps(self._batch, lanes)
+        members = masks & warps.ballot()
+        return lanes - warps.lane_id + np.bitwise_count((members & -members) - 1)
 
     def pass_barrier(self, lanes: Lanes, numbers: Lanes, thread_counts: Lanes) -> None:
         """Note that threads go on from barriers. A count of 0 stands for the whole block."""
@@ -184,8 +203,10 @@ class Ordering:
             self._locks.note_dependence(lanes)
             if visit.kind.verb == "write":
                 scopes[self._locks.lacks_acquire(lanes)] = NO_SCOPE
-        is_strong_write = kind.verb != "read" and not kind.is_weak
-        locations = visit.cell_locations(suspects) if is_strong_write else None
+        # A poll follows the strong writes to its location. It also shows that volatile accesses there are
+        # meant as atomic ones.
+        follows_poll = not kind.is_weak and (kind.verb != "read" or not visit.kind.is_weak)
+        locations = visit.cell_locations(suspects) if follows_poll else None
         messages.record_observations(lanes[starts_of_runs(lanes)])
         nodes = messages.learnt[lanes]
         if (index := self._searches.first_unordered(earlier, nodes, scopes, locations)) is not None:

@@ -29,33 +29,44 @@ class Recorder:
         self._graph = graph
         self._postponed: dict[History, list[Trace]] = {}
         self._postponed_count = 0
+        self._busy: set[History] = set()  # These are read so often that postponing would only add work.
 
     def postpone(self, trace: Trace) -> None:
+        if trace.history in self._busy:
+            trace.find_cells(self._clocks.ids)
+            self.record(trace)
+            return
         traces = self._postponed.setdefault(trace.history, [])
         traces.append(trace)
         self._postponed_count += len(trace.lanes)
         if self._postponed_count > _MAX_POSTPONED_ACCESSES or len(traces) > _MAX_POSTPONED_TRACES:
+            self._busy.update(self._postponed)
             for history in list(self._postponed):
                 self.record_postponed(history)
 
-    def drop_postponed(self, history: History) -> list[Trace]:
+    def drop_postponed(self, history: History) -> None:
+        """Forget the reads of a history that nothing can race with any more."""
+        self._busy.discard(history)
+        self._take_postponed(history)
+
+    def _take_postponed(self, history: History) -> list[Trace]:
         traces = self._postponed.pop(history, [])
         self._postponed_count -= sum(len(trace.lanes) for trace in traces)
         return traces
 
     def record_postponed(self, history: History) -> None:
-        traces = self.drop_postponed(history)[::-1] if history in self._postponed else []
+        traces = self._take_postponed(history)[::-1] if history in self._postponed else []
         while traces:
             trace = traces.pop()
             trace.find_cells(self._clocks.ids)
             self.record(trace)
 
     def record_for_later_batches(self) -> None:
-        """Record all that was postponed. For other blocks any one reader will do, unless some have released."""
+        """Record all that was postponed. For other blocks any one reader will do, unless one has released."""
         for history in list(self._postponed):
             if self._graph.has_releases:
                 self.record_postponed(history)
-            traces = self.drop_postponed(history)
+            traces = self._take_postponed(history)
             while traces:
                 trace = traces.pop()
                 trace.find_cells(self._clocks.ids)

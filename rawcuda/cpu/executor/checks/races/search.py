@@ -41,7 +41,7 @@ class Searches:
         self._timeline = timeline
 
     def question(self, stamp: int, location: int | None = None) -> Question:
-        """`location` is given only for a strong write, which a strong read of it follows."""
+        """`location` is given if a later poll of that location is enough to follow the access."""
         thread_id = stamp & self._timeline.id_mask
         agents = [thread_id >> level << 4 | level for level in _LEVELS]
         if location is not None:
