@@ -7,7 +7,6 @@ that kernel ends, the whole batch is in the queue, and the device runs it withou
 
 from __future__ import annotations
 
-import math
 import statistics
 import sys
 import time
@@ -94,7 +93,8 @@ def measure(
     with ExitStack() as stack:
         timer = _Timer(function, *_streams_for(stream, stack))
         stack.enter_context(timer.module)
-        calls = timer.warm_up() if warmup else _MAX_BATCH_CALLS if runs else 1
+        # Without a warm-up, nothing says how long a call takes, and only `runs` makes a large batch safe.
+        calls = timer.warm_up() if warmup else (_MAX_BATCH_CALLS if runs else 1)
         if runs:
             batches = [timer.time_batch(min(calls, left)) for left in range(runs, 0, -calls)]
         else:
@@ -113,7 +113,7 @@ class _Timer:
         self.module = Module(stream._context, Source(_DELAY_PTX, "the timer"), JitOptions())
         self._delay = self.module.kernels["rawcuda_delay"].prepare(grid=1, block=1, stream=stream)
         self._host_seconds_per_call: float | None = None
-        self._late_batches_left: float = _MAX_LATE_BATCHES
+        self._late_batches_left = _MAX_LATE_BATCHES
 
     def warm_up(self) -> int:
         """Call the function until the device is warm, and return how many calls a batch should have."""
@@ -146,9 +146,8 @@ class _Timer:
                 host_seconds = time.perf_counter() - began
                 device_ms = end.milliseconds_since(start)
         self._host_seconds_per_call = host_seconds / calls
-        # No delay is long enough for a function that waits for the device. One batch that was on time shows
-        # that this function does not.
-        self._late_batches_left = self._late_batches_left - 1 if is_late else math.inf
+        # No delay is long enough for a function that waits for the device, so a few failures end the delays.
+        self._late_batches_left = self._late_batches_left - 1 if is_late else _MAX_LATE_BATCHES
         return _Batch(calls, device_ms, host_seconds, is_late)
 
     def _delay_seconds(self, calls: int) -> float:
