@@ -10,11 +10,11 @@ from pathlib import Path
 from typing import Any
 
 from rawcuda.core.loading.cubin import read_symbols
+from rawcuda.core.loading.image import Binary
 from rawcuda.core.loading.loaded_module import CompilerReport
 from rawcuda.errors import CompileError, DriverError
 from rawcuda.nvrtc.dependencies import Dependencies, find_dependencies
 from rawcuda.nvrtc.request import Compiled, Request
-from rawcuda.ptx import parse
 from rawcuda.ptx.names import source_name, split_parameters
 
 _FIRST_VERSION_WITH_SYNTAX_ONLY = 12, 8
@@ -118,11 +118,12 @@ def _with_c_types(request: Request, compiled: Compiled) -> Compiled:
 
     A second compilation instantiates a template with each kernel's type, to get the type's mangled name.
     """
-    if not (request.wants_c_types and compiled.ptx):
+    if not request.wants_c_types:
         return compiled
     names = [
         symbol
-        for symbol, kernel in parse(compiled.ptx).kernels.by_symbol.items()
+        for description in Binary(request.name, compiled.cubin, [compiled.ptx]).origins
+        for symbol, kernel in description.kernels.by_symbol.items()
         if kernel.parameters and source_name(symbol).parameters is None
     ]
     if not names:
@@ -138,7 +139,7 @@ def _with_c_types(request: Request, compiled: Compiled) -> Compiled:
             request._replace(text=request.text + probe.encode(), instances=expressions, wants_cubin=False),
             *["--fdevice-syntax-only"] * has_syntax_only,
         ).report.instances
-    except CompileError:  # A C++ function overloads a kernel's name, so the name has no single type.
+    except CompileError:  # A C++ function overloads a kernel's name, or the dialect has no `decltype`.
         return compiled
     types = {}
     for name, expression in zip(names, expressions, strict=True):

@@ -80,6 +80,14 @@ def test_lto_ir_from_nvcc(ctx, tmp_path, name, flag):
     assert applied(ctx, ctx.link(lto_ir(MAIN), tmp_path / name)) == 1121
 
 
+@needs_program("nvcc")
+def test_without_nvjitlink_the_ptx_beside_lto_ir_is_linked(ctx, tmp_path, monkeypatch):
+    command = ["nvcc", "-rdc=true", "-dlto", "-fatbin", "-arch=sm_75", HELPER.with_suffix(".cu")]
+    subprocess.run([*command, "-o", tmp_path / "h.fatbin"], check=True)
+    monkeypatch.setitem(sys.modules, "cuda.bindings", None)
+    assert applied(ctx, ctx.link(MAIN, tmp_path / "h.fatbin")) == 1121
+
+
 @needs_nvjitlink
 def test_mistakes_with_lto_ir(ctx, monkeypatch):
     main, helper = lto_ir(MAIN), lto_ir(HELPER)
