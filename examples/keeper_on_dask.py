@@ -1,61 +1,59 @@
-"""One copy on each node of a dask.distributed cluster, across tasks and worker restarts.
+"""Loads a model once on each node of a dask.distributed cluster, across tasks and worker restarts.
 
-A keeper serves one machine, so tasks pass a name, and the first on each node uploads. Here two local sockets
-stand for two nodes. On a real cluster, leave `path` out.
+A keeper serves one machine, so every task calls `load`. The first on each node reads the file, others that
+come meanwhile wait for it, and later ones read nothing. Here two local sockets stand for two nodes. On a real
+cluster, leave `path` out.
 """
 
-import contextlib
 import logging
 import tempfile
 from pathlib import Path
 
 import numpy as np
 from distributed import Client, LocalCluster, get_worker
+from safetensors.numpy import save_file
 
 import rawcuda
 
-NAME, WORKERS, NODES = "table, version 1", 4, 2
+WORKERS, NODES = 4, 2
 
 
-def resident_table(path: Path) -> tuple[rawcuda.Buffer, bool]:
-    """The node's copy, and whether this call uploaded it."""
-    keeper, uploaded = rawcuda.Keeper(rawcuda.shared_context(), path=path), False
-    if NAME not in keeper:
-        with contextlib.suppress(rawcuda.NameTakenError):  # another worker on this node was quicker
-            keeper.put(NAME, np.arange(1_000_000) ** 2)
-            uploaded = True
-    return keeper.get(NAME, read_only=True), uploaded
+def embed(token: int, model_file: Path, sockets: list[Path]) -> tuple[float, int]:
+    """Return the first number of a token's embedding, and the address of this node's copy of the table."""
+    socket = sockets[int(get_worker().name) % NODES]
+    with rawcuda.Keeper(rawcuda.shared_context(), path=socket) as keeper:
+        keeper.load("model", model_file)
+        with keeper.get("model", read_only=True) as model:
+            table = model["embedding.weight"]
+            return float(table[token, 0].download()), table.address
 
 
-def look_up(index: int, sockets: list[Path]) -> tuple[int, int, bool]:
-    table, uploaded = resident_table(sockets[int(get_worker().name) % NODES])
-    with table:
-        return int(table[index].download()), table.address, uploaded
-
-
-def on_each_worker(client: Client, sockets: list[Path]) -> list[tuple[int, int, bool]]:
+def on_each_worker(client: Client, model_file: Path, sockets: list[Path]) -> list[tuple[float, int]]:
     workers = client.scheduler_info()["workers"]
-    return list(
-        client.gather([client.submit(look_up, 12, sockets, workers=[w], pure=False) for w in workers])
-    )
+    tasks = [client.submit(embed, 12, model_file, sockets, workers=[name], pure=False) for name in workers]
+    return list(client.gather(tasks))
 
 
 if __name__ == "__main__":
     with (
-        tempfile.TemporaryDirectory() as folder,  # the daemons end with it
+        tempfile.TemporaryDirectory() as folder,  # The keepers end when this is removed.
         LocalCluster(
             n_workers=WORKERS,
             threads_per_worker=1,
-            dashboard_address="127.0.0.1:0",  # even with None, Dask wants port 8787
+            dashboard_address="127.0.0.1:0",  # Even with None, Dask wants port 8787.
             silence_logs=logging.CRITICAL,
         ) as cluster,
         Client(cluster) as client,
     ):
+        model_file = Path(folder, "model.safetensors")
+        table = np.arange(1000 * 64, dtype=np.float32).reshape(1000, 64)
+        save_file({"embedding.weight": table, "head.bias": np.zeros(1000, np.float32)}, model_file)
         sockets = [Path(folder, f"node-{node}") for node in range(NODES)]
-        before = on_each_worker(client, sockets)
+        before = on_each_worker(client, model_file, sockets)
         client.restart()
-        after = on_each_worker(client, sockets)
+        after = on_each_worker(client, model_file, sockets)
 
-    values, addresses, uploads = zip(*before, *after, strict=True)
-    assert (set(values), len(set(addresses)), sum(uploads)) == ({144}, NODES, NODES)
+    # Every load gets a new address, so there are as many addresses as there were loads.
+    values, addresses = zip(*before, *after, strict=True)
+    assert (set(values), len(set(addresses))) == ({table[12, 0]}, NODES)
     print(f"each node uploaded once, for {len(values)} tasks and a restart of every worker")

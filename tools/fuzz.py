@@ -1,4 +1,4 @@
-"""Fuzzes the code that reads outside input, with atheris: `python -m tools.fuzz {ptx,keeper,server}`.
+"""Fuzzes what reads outside input, with atheris: `python -m tools.fuzz {ptx,keeper,safetensors,server}`.
 
 It fails on any exception that is not a rawcuda error, and on any input that takes over 5 s. Further options,
 such as -max_total_time=60, are passed to libFuzzer.
@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextlib
 import io
 import json
+import os
 import sys
 import tempfile
 from collections.abc import Callable
@@ -24,9 +25,10 @@ with atheris.instrument_imports(
     from rawcuda.core.loading.image import identify
     from rawcuda.cpu import CpuDriver
     from rawcuda.keeper.keeperd import wire
-    from rawcuda.keeper.keeperd.ranges import RangeLocks, Ranges
+    from rawcuda.keeper.keeperd.endpoint import Endpoint
     from rawcuda.keeper.keeperd.requests import Request
-    from rawcuda.keeper.keeperd.store import ClientSession, Store
+    from rawcuda.keeper.keeperd.state import State
+    from rawcuda.keeper.safetensors_format import Tensor, read_header, write_header
     from rawcuda.ptx import body, operands  # noqa: F401 (They are imported here to be instrumented.)
     from rawcuda.ptx.description import body_of
     from rawcuda.server import framing, rpc
@@ -49,21 +51,36 @@ def fuzz_ptx(data: bytes) -> None:
 
 
 def fuzz_keeper(data: bytes) -> None:
-    """Give each line of the input to the keeper's store as a request, then check that nothing leaked."""
-    (lock := SCRATCH / "lock").touch()
-    ranges, client = Ranges(lock), ClientSession(RangeLocks(lock))
-    store = Store(ranges, 1 << 40)
+    """Give each line of the input to the keeper's state as a request, then check that nothing leaked."""
+    state = State(SCRATCH / "keeper", Endpoint.open(SCRATCH / "keeper"))
+
+    def commit(change: wire.Message, descriptors: list[int]) -> None:
+        state.apply(wire.decode(wire.encode(change)), descriptors)  # This is how the standby gets it.
+        state.update_locks()
+
+    def open_lock_file() -> int:
+        return os.open(state.endpoint.lock_path, os.O_RDONLY)
+
+    commit({"change": "join", "client": 1}, [wire.Channel().detach(), open_lock_file()])
     for packet in data.split(b"\n"):
-        descriptors = [RangeLocks(lock).descriptor]
+        descriptors = [open_lock_file()]
         with contextlib.suppress(wire.RefusalError):
-            reply = Request(store, client, wire.decode(packet), descriptors).answer()
+            reply = Request(state, commit, state.clients[1], wire.decode(packet), descriptors).answer()
             assert reply is None or len(wire.encode(reply.message)) <= wire.MAX_MESSAGE_BYTES
         wire.close_all(descriptors)
-    store.end_session(client)
-    for entry in list(store.kept.values()):
-        store.drop(entry)
-    ranges.close()
-    assert (store.entries, store.total_bytes) == ({}, 0)
+    commit({"change": "leave", "client": 1}, [])
+    for entry in list(state.kept.values()):
+        commit({"change": "drop", "generation": entry.generation}, [])
+    state.endpoint.close()
+    assert (state.entries, state.offloading, state.device_bytes) == ({}, {}, 0)
+
+
+def fuzz_safetensors(data: bytes) -> None:
+    """Read the input as a safetensors file, and check that an accepted one's tensors lie inside it."""
+    (path := SCRATCH / "input.safetensors").write_bytes(data)
+    with path.open("rb") as file, contextlib.suppress(rawcuda.Error):
+        for tensor in read_header(file.fileno()).tensors:
+            assert tensor.file_offset + tensor.layout.nbytes <= len(data)
 
 
 @cache
@@ -100,16 +117,23 @@ def keeper_seeds() -> list[bytes]:
     entry = {"name": "x", "device": "d", "mapped_bytes": 4096, "nbytes": 8, "offset": 0, "is_tree": False}
     return [
         _lines(
-            {"op": "hello", "id": 1, "version": 1, "process": 7},
+            {"op": "hello", "id": 1, "version": 1, "newest_version": 2, "process": 7},
             {"op": "reserve", "id": 2, "shape": [2], "dtype": "<f4", "order": "C", "replace": True, **entry},
             {"op": "publish", "hold": 2},
-            {"op": "get", "id": 3, "name": "x", "generation": None},
+            {"op": "release", "hold": 2},
+            {"op": "get", "id": 3, "name": "x", "generation": None, "to_offload": True},
+            {"op": "move", "hold": 3, "offloaded": True},
             *(
                 {"op": op, "name": "x", "hold": 3, "after": 0, "force": False}
-                for op in ("list", "drop", "release", "stop")
+                for op in ("describe", "list", "drop", "release", "stop")
             ),
         )
     ]
+
+
+def safetensors_seeds() -> list[bytes]:
+    tensors = [Tensor("a", "BF16", [2, 3]), Tensor("b", "F4", [4]), Tensor("c", "F32", [0])]
+    return [write_header(tensors, {"format": "pt"})[0] + bytes(14)]
 
 
 def server_seeds() -> list[bytes]:
@@ -178,6 +202,7 @@ def ptx_seeds() -> list[bytes]:
 TARGETS: dict[str, tuple[Callable[[bytes], None], Callable[[], list[bytes]]]] = {
     "ptx": (fuzz_ptx, ptx_seeds),
     "keeper": (fuzz_keeper, keeper_seeds),
+    "safetensors": (fuzz_safetensors, safetensors_seeds),
     "server": (fuzz_server, server_seeds),
 }
 

@@ -9,7 +9,6 @@ from dataclasses import dataclass
 from typing import Any
 
 from rawcuda import raw
-from rawcuda.core.buffer import Buffer
 from rawcuda.core.device import Device
 from rawcuda.core.extension import ContextState, MemorySource, collect, virtual
 from rawcuda.errors import AddressError, ArgumentError
@@ -82,8 +81,8 @@ class Attachment(MemorySource):
         """Give a peer device access to the mapping."""
         self._shared.mapping.grant_access(peer.device)
 
-    def reduce(self, buffer: Buffer) -> tuple[Any, ...]:
-        """Return what `__reduce__` should for a buffer or view over this entry."""
+    def reduce(self, buffer: Any) -> tuple[Any, ...]:
+        """Return what `__reduce__` should for a buffer, a view or a mapping over this entry."""
         from rawcuda.keeper.pickling import reduce
 
         return reduce(self, buffer)

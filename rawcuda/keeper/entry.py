@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from typing import Literal, TypedDict
+from functools import lru_cache
+from typing import Literal, NotRequired, TypedDict
 
 from rawcuda import raw
 from rawcuda.core.device import Device, devices
-from rawcuda.core.types.dtypes import dtype_from_text, dtype_to_text
+from rawcuda.core.types.dtypes import DType, dtype_from_text, dtype_to_text
 from rawcuda.core.types.layout import Layout, Order
 from rawcuda.errors import ArgumentError, KeeperError
 from rawcuda.keeper.keeperd import wire
@@ -31,6 +32,11 @@ class Entry(TypedDict):
     shape: list[int]
     dtype: str
     order: Order
+    # A daemon of version 1 sends none of these, and a later one leaves out the last three if they are unset.
+    offloaded: NotRequired[bool]
+    is_mapping: NotRequired[bool]
+    source: NotRequired[str]
+    fingerprint: NotRequired[str]
 
 
 def layout_of(entry: Entry) -> Layout:
@@ -62,9 +68,10 @@ def checked_name(name: object) -> str:
     return name
 
 
-def dtype_text(layout: Layout) -> str:
-    """Return the layout's dtype as the protocol spells it. Raise ArgumentError if that is too long."""
-    text = dtype_to_text(layout.dtype)
+@lru_cache(maxsize=256)
+def dtype_text(dtype: DType) -> str:
+    """Return a dtype as the protocol spells it. Raise ArgumentError if that is too long."""
+    text = dtype_to_text(dtype)
     if len(text) > wire.MAX_DTYPE_LENGTH:
         raise ArgumentError(
             f"a kept dtype must be described in {wire.MAX_DTYPE_LENGTH:,} characters, but this one needs "

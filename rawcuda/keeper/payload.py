@@ -6,7 +6,8 @@ afterwards, since the pointers in a tree depend on that address.
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -22,43 +23,88 @@ from rawcuda.core.extension import (
     resource_of,
 )
 from rawcuda.core.types.conversion import refuse_mask, typed_array
-from rawcuda.core.types.layout import Layout, Order
-from rawcuda.core.types.numbers import error_prefix
+from rawcuda.core.types.dtypes import Array
+from rawcuda.core.types.layout import Layout, Order, Region
+from rawcuda.core.types.numbers import ConversionError, error_prefix
 from rawcuda.errors import ArgumentError
+from rawcuda.keeper.mapping import KeptMapping
+from rawcuda.keeper.mapping_index import MappingIndex
+from rawcuda.keeper.packing import pack
+from rawcuda.keeper.publishing import Content
+from rawcuda.text import describe
 from rawcuda.trees import paths
 from rawcuda.trees.declare import Struct
 from rawcuda.trees.encode import Encoding
 from rawcuda.trees.scan import TreeScan
 from rawcuda.trees.tree import Tree, node_of, tree_layout_of
-from rawcuda.trees.tree_layout import TreeLayout
 
 
 class Payload(NamedTuple):
-    """A value that is ready to be kept: the memory that it needs, and a function that fills that memory."""
+    """A value that is ready to be kept: what the entry will hold, and a function that fills its memory."""
 
-    layout: Layout  # For a tree, this describes its whole block as bytes.
-    tree_layout: TreeLayout | None
+    content: Content
     write: Callable[[Buffer], None]
 
 
 def prepare(value: object, context: Resource, order: Order | None) -> Payload:
-    """Check and measure an array, a buffer, a tree or a host structure. Raise ArgumentError for the rest."""
-    with error_prefix("put"):
-        refuse_mask(value)
-        value = as_buffer_if_foreign(context, value)
-    if isinstance(value, Buffer):
-        with error_prefix("put"):
-            require_in_context(value, context.state)
-        if isinstance(value, Tree):
-            return _from_device_tree(value)
-        layout = Layout.packed(value.shape, value.dtype, order or region_of(value).layout.order)
-        return Payload(layout, None, lambda target: target.copy_from(value))
+    """Check and measure whatever `Keeper.put` takes. Raise ArgumentError for the rest."""
+    if isinstance(value, Mapping):
+        return _from_mapping(value, context, order)
     if isinstance(value, list | tuple | Struct):
         return _from_host_structure(value, context)
     with error_prefix("put"):
-        array = typed_array(value)
-    layout = Layout.packed(array.shape, array.dtype, order or "C")
-    return Payload(layout, None, lambda target: target.write(array))
+        array = _checked_array(value, context)
+    if isinstance(array, Tree):
+        return _from_device_tree(array)
+    return Payload(Content.of_array(_layout_for(array, order)), lambda target: _copy(target, array))
+
+
+def _checked_array(value: object, context: Resource) -> Buffer | Array:
+    """Return any library's device array as a buffer, and its host array as NumPy's."""
+    refuse_mask(value)
+    value = as_buffer_if_foreign(context, value)
+    if isinstance(value, Buffer):
+        require_in_context(value, context.state)
+        return value
+    return typed_array(value)
+
+
+def _layout_for(array: Buffer | Array, order: Order | None) -> Layout:
+    own_order = region_of(array).layout.order if isinstance(array, Buffer) else "C"
+    return Layout.packed(array.shape, array.dtype, order or own_order)
+
+
+def _copy(target: Buffer, array: Buffer | Array) -> None:
+    if isinstance(array, Buffer):
+        target.copy_from(array)
+    else:
+        target.write(array)
+
+
+def _from_mapping(mapping: Mapping[object, object], context: Resource, order: Order | None) -> Payload:
+    arrays: dict[str, Buffer | Array] = {}
+    # An array that has to be converted is converted once, so that its names still share it.
+    converted: dict[int, tuple[object, Buffer | Array]] = {}
+    for name, value in mapping.items():
+        if not isinstance(name, str):
+            raise ArgumentError(f"the keys of a kept mapping must be strings, got {describe(name)}")
+        with error_prefix(f"put, for the key {name!r:.200},"):
+            if isinstance(value, Mapping | Struct | Tree):
+                raise ConversionError(f"takes an array, got {describe(value)}; keep that as its own entry")
+            if id(value) not in converted:
+                converted[id(value)] = value, _checked_array(value, context)
+        _, arrays[name] = converted[id(value)]
+    members, copies, nbytes = pack(arrays, order, partial(_layout_for, order=order))
+
+    def write(block: Buffer) -> None:
+        memory = resource_of(block)
+        for offset, layout, array in copies:
+            _copy(Buffer(memory, Region(memory.address + offset, layout)), array)
+
+    index = MappingIndex(members, {})
+    if isinstance(mapping, KeptMapping):
+        index.metadata.update(mapping.metadata)
+    return Payload(Content.of_mapping(index, nbytes), write)
 
 
 def _from_host_structure(root: object, context: Resource) -> Payload:
@@ -66,10 +112,8 @@ def _from_host_structure(root: object, context: Resource) -> Payload:
     if scan.buffers:
         raise _outside_pointer_error(root)
     encoding = Encoding(scan)
-    layout = Layout.packed(encoding.tree_layout.nbytes, np.uint8)
-    return Payload(
-        layout, encoding.tree_layout, lambda target: target.write(encoding.relocated(target.address))
-    )
+    content = Content.of_tree(encoding.tree_layout)
+    return Payload(content, lambda target: target.write(encoding.relocated(target.address)))
 
 
 def _from_device_tree(tree: Tree) -> Payload:
@@ -89,7 +133,7 @@ def _from_device_tree(tree: Tree) -> Payload:
 
     if (root := node_of(tree)) != tree_layout.root:
         tree_layout = tree_layout._replace(root=root, leads_to=None)
-    return Payload(memory.layout, tree_layout, write)
+    return Payload(Content.of_tree(tree_layout), write)
 
 
 def _outside_pointer_error(root: object) -> ArgumentError:

@@ -1,4 +1,4 @@
-"""Pickles a kept buffer or tree as a small reference, which any process on this machine can follow.
+"""Pickles a kept buffer, mapping or tree as a small reference, which any process on this machine can follow.
 
 Stored pickles name `restore`, so it must stay in this module and keep its arguments.
 """
@@ -17,6 +17,7 @@ from rawcuda.keeper.attachment import Attachment
 from rawcuda.keeper.client import attach
 from rawcuda.keeper.connection import connect
 from rawcuda.keeper.entry import find_device
+from rawcuda.keeper.mapping import KeptMapping
 from rawcuda.raw.loader import name_of
 from rawcuda.trees.tree import Tree, node_of, path_of, tree_layout_of
 from rawcuda.trees.tree_layout import Node
@@ -24,25 +25,25 @@ from rawcuda.trees.tree_layout import Node
 FORMAT = 1
 
 
-def reduce(attachment: Attachment, buffer: Buffer) -> tuple[Any, ...]:
-    """Return `restore` and the arguments with which it gives this buffer, tree or view again."""
+def reduce(attachment: Attachment, buffer: Buffer | KeptMapping) -> tuple[Any, ...]:
+    """Return `restore` and the arguments with which it gives this object again."""
     reference: dict[str, Any] = {
         "name": attachment.entry["name"],
         "generation": attachment.entry["generation"],
         "device": attachment.entry["device"],
         "socket": os.fspath(attachment.connection.path),
         "driver": name_of(resource_of(buffer).state.cu),
-        "read_only": buffer.read_only,
+        "read_only": resource_of(buffer).read_only,
     }
     if isinstance(buffer, Tree) and is_view(buffer):
         reference["node"] = tree_layout_of(buffer).place_of(node_of(buffer)), path_of(buffer)
-    elif is_view(buffer):
+    elif isinstance(buffer, Buffer) and (is_view(buffer) or attachment.entry.get("is_mapping")):
         address, layout = region_of(buffer)
         reference["view"] = address, *layout.to_json()[:4]  # Format 1 has no pitched rows.
     return restore, (FORMAT, reference)
 
 
-def restore(version: int, reference: dict[str, Any]) -> Buffer:
+def restore(version: int, reference: dict[str, Any]) -> Buffer | KeptMapping:
     """Attach the entry that a pickle refers to. Raise SymbolError if it was dropped or replaced since."""
     if version != FORMAT:
         raise ArgumentError(
@@ -50,7 +51,11 @@ def restore(version: int, reference: dict[str, Any]) -> Buffer:
         )
     name, generation, read_only = reference["name"], reference["generation"], reference["read_only"]
     ctx = shared_context(find_device(name, reference["device"], reference["driver"]))
-    whole = attach(ctx, connect(reference["socket"]), name, generation=generation, read_only=read_only)
+    connection = connect(reference["socket"])
+    try:
+        whole = attach(resource_of(ctx), connection, name, generation=generation, read_only=read_only)
+    finally:
+        connection.remove_user()
     if "node" in reference and isinstance(whole, Tree):
         (group, *place), path = reference["node"]
         tree_layout = tree_layout_of(whole)

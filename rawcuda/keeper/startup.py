@@ -50,12 +50,15 @@ def socket_path(given: str | os.PathLike[str] | None) -> Path:
     return path
 
 
-def start_daemon(path: Path) -> None:
-    """Start a daemon, and return once it is listening or has found that another one has the lock."""
+def start_daemon(path: Path, *, replace: bool = False) -> None:
+    """Start a daemon, and return once it is listening or has found that another one has the lock.
+
+    With `replace`, it takes over from the one that is running.
+    """
     with os_errors("start the keeper's daemon"):
         done = subprocess.run(
             # As a top-level package and without site-packages, it imports neither rawcuda nor NumPy.
-            [sys.executable, "-P", "-S", "-m", "keeperd", path],
+            [sys.executable, "-P", "-S", "-m", "keeperd", path, *["--replace"] * replace],
             env=os.environ | {"PYTHONPATH": os.fspath(Path(__file__).parent)},
             cwd="/",
             stdin=subprocess.DEVNULL,

@@ -1,5 +1,6 @@
 import json
 import os
+import pickle
 import re
 import signal
 import sys
@@ -187,3 +188,64 @@ def test_a_narrow_float_keeps_its_type_in_files(keeper, keep, name):
     assert keep("put", "y", "record.npy") == (0, "", "")
     assert keep("ls")[1].count(f" {name}[4, 6] ") == 2
     np.testing.assert_array_equal(keeper.get("y").download(np.empty_like(array)), array)
+
+
+@pytest.fixture
+def library():
+    return pytest.importorskip("safetensors.numpy")
+
+
+def test_a_model_goes_there_and_back(keeper, keep, library):
+    library.save_file(arrays := {"w": GRID, "\x1b[2J": np.int8([1])}, "in.safetensors")
+    for words in [
+        ("put", "first", "in.safetensors"),
+        ("get", "first", "folder"),
+        ("put", "second", "folder"),
+        ("put", "second", "folder"),
+        ("get", "second", "out.safetensors"),
+        ("get", "second", "w.npy", "--tensor", "w"),
+    ]:
+        assert keep(*words) == (0, "", "")
+    np.testing.assert_equal(library.load_file("out.safetensors"), arrays)
+    np.testing.assert_array_equal(np.load("w.npy"), GRID)
+
+    keeper.offload("first")
+    [entry] = json.loads(keep("ls", "second", "--json")[1])["entries"]
+    assert [(tensor["name"], tensor["offset"]) for tensor in entry["tensors"]] == [("w", 0), ("\x1b[2J", 256)]
+    assert re.fullmatch(
+        r"NAME .*\nfirst \(offloaded\) +mapping +257 B .*\n  w .*\n  '.*\nsecond +mapping .*\n"
+        rf"  w +float32\[4, 6\] +96 B +{entry['address']:#x}\n"
+        rf"  '\\x1b\[2J' +int8\[1\] +1 B +{entry['address'] + 256:#x}\n"
+        rf"total {npy.shown_size(entry['mapped_bytes'])} of device memory\n",
+        keep("ls", "--tensors")[1],
+    )
+    assert "float32" not in keep("ls")[1]
+
+
+@only_cpu
+def test_mistakes_with_models_are_one_line_and_leave_nothing(keeper, keep, tmp_path):
+    keeper.put("model", {"z": np.complex128(1)})
+    keeper.put("array", GRID)
+    (tmp_path / "model.pt").write_bytes(pickle.dumps({"w": GRID}))
+    for words, message in [
+        (("put", "x", "model.pt"), "it is a pickle checkpoint"),
+        (("put", "x", "absent.safetensors"), "absent.safetensors: No such file or directory"),
+        (("get", "model", "x.npy"), "is a model; save it to a .safetensors file or a folder"),
+        (("get", "model", "folder"), "safetensors has no dtype for 'z'"),
+        (("get", "model", "x.npy", "--tensor", "y"), "has no array 'y'; it has 'z'"),
+        (("get", "array", "x.npy", "--tensor", "y"), "--tensor saves one tensor of a model"),
+        (("ls", "x"), "nothing is kept as 'x'"),
+    ]:
+        status, _, complaint = keep(*words)
+        assert (status, complaint.count("\n"), message in complaint) == (1, 1, True), complaint
+    assert ([path.name for path in tmp_path.iterdir()], keeper.names()) == (["model.pt"], ["array", "model"])
+
+
+@only_cpu
+def test_a_model_has_a_progress_bar_on_a_terminal(cu, keep, library, monkeypatch):
+    library.save_file({"w": np.zeros(8 << 20, np.uint8)}, "x.safetensors")
+    monkeypatch.setattr(npy, "QUIET_SECONDS", 0)
+    assert keep("put", "quiet", "x.safetensors")[2] == ""
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
+    bars = f"\rx [{'#' * 15:30}]  50% of 8.0 MiB\rx [{'#' * 30}] 100% of 8.0 MiB\r\x1b[K"
+    assert keep("put", "x", "x.safetensors")[2] == keep("get", "x", "x.safetensors")[2] == bars

@@ -1,16 +1,19 @@
 import atexit
 import os
 import shutil
+import signal
 import subprocess
+import sys
 import tempfile
 import textwrap
+from contextlib import contextmanager, suppress
 from functools import cache
 from pathlib import Path
 
 import pytest
 
 from rawcuda.keeper.connection import listing
-from tests.support import ROOT, python
+from tests.support import ROOT, environment, eventually, is_running, python
 
 RELEASE = "b82b564"
 
@@ -47,11 +50,39 @@ def release_folder():
 
 def in_release(script):
     """Run a script with the released rawcuda, which has `ctx` and `keeper`, and return what it prints."""
-    folder = release_folder()
-    preamble = f"import numpy as np, rawcuda\nassert rawcuda.__file__.startswith({str(folder)!r})\n"
-    done = python("-c", preamble + START + textwrap.dedent(script), cwd=folder)
+    done = python("-c", _release_script(script), cwd=release_folder())
     assert (done.returncode, done.stderr) == (0, ""), done.stdout + done.stderr
     return done.stdout
+
+
+@contextmanager
+def running_release(script):
+    """Do as `running_child` does, with the released rawcuda."""
+    command = [sys.executable, "-u", "-c", _release_script(script)]
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    with subprocess.Popen(command, env=environment(), cwd=release_folder(), **pipes) as child:
+        child.says = lambda: child.stdout.readline().rstrip("\n")
+        child.go_on = lambda: print(file=child.stdin, flush=True)
+        try:
+            yield child
+        finally:
+            child.kill()
+
+
+def _release_script(script):
+    check = f"assert rawcuda.__file__.startswith({str(release_folder())!r})"
+    return f"import numpy as np, rawcuda\n{check}\n{START}{textwrap.dedent(script)}"
+
+
+def keeper_processes(socket):
+    """Return the ids of all running processes of the keeper on this socket."""
+    found = []
+    for folder in Path("/proc").glob("[0-9]*"):
+        with suppress(OSError):
+            words = (folder / "cmdline").read_bytes().split(b"\0")
+            if bytes(socket) in words and any(b"keeperd" in word for word in words):
+                found.append(int(folder.name))
+    return sorted(found)
 
 
 def entries(keeper):
@@ -63,8 +94,28 @@ def states(keeper):
 
 
 def daemon_of(keeper):
-    keeper.names()
+    keeper._connection.greet()
     return keeper._connection.process
+
+
+def processes_of(keeper):
+    """Return the process ids of the daemon and of its standby, once it has one."""
+    connection = keeper._connection
+    eventually(lambda: connection.greet() or is_running(connection.standby_process))
+    return connection.process, connection.standby_process
+
+
+def kill(process):
+    os.kill(process, signal.SIGKILL)
+    eventually(lambda: not is_running(process))
+
+
+def kill_both(keeper):
+    daemon, standby = processes_of(keeper)
+    os.kill(daemon, signal.SIGSTOP)  # Otherwise it would replace the standby.
+    eventually(lambda: Path(f"/proc/{daemon}/stat").read_text().rpartition(") ")[2][0] == "T")
+    kill(standby)
+    kill(daemon)
 
 
 def descriptor_count(process="self"):

@@ -7,6 +7,7 @@ import socket
 import threading
 from contextlib import closing, contextmanager, suppress
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -15,8 +16,9 @@ from hypothesis import strategies as st
 
 import rawcuda
 from rawcuda.keeper.connection import Connection
-from rawcuda.keeper.keeperd import endpoint, paths, server, store, wire
+from rawcuda.keeper.keeperd import endpoint, paths, requests, server, standby, wire
 from rawcuda.keeper.keeperd.ranges import REGION, SLOT, Ranges
+from rawcuda.keeper.keeperd.state import Entry, State
 from tests.keeper.support import daemon_of, descriptor_count, entries, states
 from tests.support import eventually, is_running, only_cpu, only_linux, refused
 
@@ -193,16 +195,20 @@ def test_the_place_of_the_socket_is_checked(cpu, keeper_path):
 
 @contextmanager
 def in_a_thread(path):
-    """A daemon in this process, where a test can change what it sees."""
-    daemon = server.Server(path, None, 0.05)
-    daemon._store.reserve("so that it stays", 1, {}, False)
+    """A daemon in this process, where a test can change what it sees. It has no standby."""
+    state = State(path, endpoint.Endpoint.open(path))
+    state.settings.linger_seconds = 0.05
+    entry = Entry("so that it stays", 1, REGION.start, SLOT, 1, {}, 0)
+    state.apply({"change": "add", "entry": entry.as_record()}, [])
+    daemon = server.Server(state)
     thread = threading.Thread(target=daemon.run)
-    thread.start()
-    try:
-        yield daemon
-    finally:
-        daemon._exit_reason = wire.RefusalError("stopped", "was stopped")
-        thread.join()
+    with mock.patch.object(standby.Standby, "fork", return_value=None):
+        thread.start()
+        try:
+            yield daemon
+        finally:
+            daemon.stop()
+            thread.join()
 
 
 @pytest.mark.parametrize(
@@ -230,7 +236,7 @@ def test_the_number_of_clients_is_limited(keeper_path, monkeypatch):
 
 
 def test_the_number_of_entries_is_limited_but_one_can_be_replaced(cpu, keeper_path, monkeypatch):
-    monkeypatch.setattr(store, "MAX_ENTRIES", 2)
+    monkeypatch.setattr(requests, "MAX_ENTRIES", 2)
     with in_a_thread(keeper_path):
         keeper = rawcuda.Keeper(cpu)
         keeper.put("x", ONE)
@@ -275,7 +281,7 @@ def test_asking_for_one_name_lists_nothing_and_holds_nothing(ctx, keeper, monkey
     monkeypatch.setattr(wire, "send", send)
     found = [name in rawcuda.Keeper(ctx) for name in ("x", "y", "", "x" * 256, None, 5)]
     assert found == [True, False, False, False, False, False]
-    assert set(operations) == {"hello", "get", "release"}
+    assert set(operations) == {"hello", "describe"}
     assert (states(keeper), descriptor_count()) == ([("x", "kept", 0)], before)
 
 
@@ -299,14 +305,14 @@ def test_garbage_is_answered_and_the_client_may_go_on(keeper, keeper_path):
     keeper.put("x", ONE)
     with client(keeper_path, greets=False) as ask:
         assert ask({"op": "list"})["message"] == "the first request is hello"
-        assert "speaks version 1 of the protocol, not 2" in ask(HELLO | {"version": 2})["message"]
+        assert "speaks versions 1 to 2 of the protocol, not 3" in ask(HELLO | {"version": 3})["message"]
         ask(HELLO)
         for data, message in GARBAGE.items():
             assert message in ask(data)["message"]
         before = descriptor_count(daemon_of(keeper))
         socket.send_fds(ask.channel, [b"junk"], [0, 1, 2])
         assert b"malformed" in ask.channel.recv(1000)
-        assert descriptor_count(daemon_of(keeper)) == before
+        eventually(lambda: descriptor_count(daemon_of(keeper)) == before)
         entry = ask({"op": "get", "id": 5, "name": "x"})
     assert {key: entry[key] for key in ("id", "shape", "dtype", "nbytes", "holders")} == {
         "id": 5,
@@ -334,18 +340,21 @@ def test_no_request_ends_it(keeper, keeper_path):
     @given(
         st.lists(
             st.tuples(
-                st.sampled_from(["hello", "reserve", "publish", "get", "drop", "list"]),
+                st.sampled_from(["hello", "reserve", "publish", "get", "describe", "move", "drop", "list"]),
                 st.dictionaries(
-                    st.sampled_from([*RESERVE, "id", "hold", "after", "generation", "process"][1:]),
+                    st.sampled_from(
+                        [*RESERVE, "id", "hold", "after", "generation", "process", "offloaded"][1:]
+                    ),
                     VALUES,
                     max_size=2,
                 ),
             )
         )
     )
-    def converse(requests):
+    def converse(script):
         with client(keeper_path) as ask:
-            for op, changes in requests:
+            ask(HELLO | {"newest_version": 2})
+            for op, changes in script:
                 assert isinstance(ask(HELLO | RESERVE | {"op": op, "hold": 1} | changes), dict)
 
     converse()
@@ -382,17 +391,18 @@ def test_something_else_is_listening(cpu, keeper_path):
 def test_ranges_never_overlap_and_come_back(keeper_path, sizes):
     keeper_path.write_bytes(b"")
     region, live = range(REGION.start, REGION.start + 8 * SLOT), []
-    ranges = Ranges(keeper_path, region)
+    ranges = Ranges.open(keeper_path)
     for size in sizes:
         if size is not None:
             with suppress(wire.RefusalError):
-                span = ranges.allocate(size)
+                span = ranges.find_free(size, live[-1].stop if live else region.start, region)
+                ranges.own.lock(span)
                 assert len(span) > size
                 assert all(span.stop <= other.start or other.stop <= span.start for other in live)
                 live.append(span)
         elif live:
-            ranges.free(live.pop(0))
+            ranges.own.unlock(live.pop(0))
     for span in live:
-        ranges.free(span)
-    assert ranges.allocate(len(region) - 1) == region
+        ranges.own.unlock(span)
+    assert ranges.find_free(len(region) - 1, region.stop, region) == region
     ranges.close()

@@ -12,11 +12,10 @@ from rawcuda import raw
 from rawcuda.keeper import connection
 from rawcuda.keeper.keeperd.ranges import SLOT, Ranges
 from rawcuda.keeper.keeperd.wire import RefusalError
-from tests.keeper.support import daemon_of, descriptor_count, entries, started, states
+from tests.keeper.support import daemon_of, descriptor_count, entries, kill_both, started, states
 from tests.support import (
     eventually,
     in_child,
-    is_running,
     only_cpu,
     only_linux,
     refused,
@@ -27,11 +26,6 @@ from tests.support import (
 pytestmark = only_linux
 
 ONE = np.int32([1])
-
-
-def kill(process):
-    os.kill(process, signal.SIGKILL)
-    eventually(lambda: not is_running(process))
 
 
 @pytest.mark.parametrize(
@@ -73,13 +67,13 @@ def test_a_client_that_faults_harms_nobody(keeper, target):
     assert keeper.get("x").download() == 1
 
 
-def test_the_daemon_is_killed(ctx, keeper, keeper_path):
+def test_the_daemon_and_its_standby_are_killed(ctx, keeper, keeper_path):
     keeper.put("x", ONE)
     kept, daemon = keeper.get("x"), daemon_of(keeper)
-    kill(daemon)
+    kill_both(keeper)
     for call in (keeper.names, lambda: keeper.get("x"), lambda: keeper.put("y", ONE)):
         with refused(
-            rawcuda.KeeperError, f"daemon (process {daemon}) was killed or has crashed. Its entries are gone"
+            rawcuda.KeeperError, f"daemon (process {daemon}) was killed or has crashed, and no standby took"
         ):
             call()
     kept.write([2])
@@ -88,19 +82,19 @@ def test_the_daemon_is_killed(ctx, keeper, keeper_path):
     assert rawcuda.Keeper(ctx).names() == []
 
 
-@pytest.mark.parametrize("end", [kill, "stop"])
+@pytest.mark.parametrize("end", [kill_both, "stop"])
 def test_a_new_daemon_leaves_held_addresses_alone(keeper, keeper_path, end):
     keeper.put("x", ONE)
     kept = keeper.get("x")
-    end(daemon_of(keeper)) if callable(end) else stop_daemon(keeper_path)
+    end(keeper) if callable(end) else stop_daemon(keeper_path)
     with pytest.raises(rawcuda.KeeperError):
         keeper.names()
     address = kept.address
-    ranges = Ranges(keeper_path.with_suffix(".lock"), range(address, address + SLOT))
+    ranges, region = Ranges.open(keeper_path.with_suffix(".lock")), range(address, address + SLOT)
     with pytest.raises(RefusalError, match="no free range"):
-        ranges.allocate(1)
+        ranges.find_free(1, address, region)
     kept.close()
-    assert ranges.allocate(1).start == address
+    assert ranges.find_free(1, address, region).start == address
 
 
 @only_cpu

@@ -1,6 +1,7 @@
-"""`python -m keeperd SOCKET` starts the daemon in the background.
+"""`python -m keeperd SOCKET [--replace]` starts the daemon and its standby in the background.
 
-The command returns once the daemon is listening, or at once if another daemon has locked that socket.
+The command returns once the daemon is listening, or at once if another daemon has locked that socket. With
+--replace, the new daemon takes over from the one that is running, and the command returns after that.
 """
 
 from __future__ import annotations
@@ -8,10 +9,56 @@ from __future__ import annotations
 import os
 import re
 import resource
+import signal
+import socket
 import sys
 from pathlib import Path
+from typing import NoReturn
 
+from . import handover, standby, upgrade
+from .endpoint import Endpoint
 from .server import Server
+from .state import State
+from .wire import RefusalError
+
+_INTERRUPTED = "one of the keeper's processes ended during the start. No entry is lost; try again"
+
+
+def main() -> None:
+    path, replaces = Path(sys.argv[1]), "--replace" in sys.argv[2:]
+    quota = _setting("RAWCUDA_KEEPER_QUOTA", r"[0-9]{1,15}", "a whole number of bytes")
+    linger = _setting(
+        "RAWCUDA_KEEPER_LINGER", r"(?=.*[1-9])[0-9]{1,9}(\.[0-9]*)?", "a positive number of seconds"
+    )
+    # Every entry and every client takes file descriptors.
+    _, hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (hard_limit, hard_limit))
+    os.umask(0o077)
+    try:
+        state, predecessor = _take_over(path) if replaces else (State(path, Endpoint.open(path)), None)
+    except BlockingIOError:  # Another daemon has the lock, and the client will connect to that one.
+        return
+    except (OSError, RefusalError) as error:
+        action = "take over from the daemon at" if replaces else "listen on"
+        sys.exit(f"cannot {action} {path}: {getattr(error, 'strerror', None) or error}")
+    if quota:
+        state.settings.quota_bytes = int(quota)
+    if linger:
+        state.settings.linger_seconds = float(linger)
+
+    # Our copy of the socket would keep the old daemon waiting for a successor that has been killed.
+    signal.signal(signal.SIGCHLD, lambda *_details: sys.exit(_INTERRUPTED))
+    if os.fork():
+        if predecessor and not handover.has_retired(predecessor):
+            sys.exit(_INTERRUPTED)
+        os._exit(0)
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+    # The client waits for the parent to exit and for its pipes to close, so the child lets go of those.
+    null = os.open(os.devnull, os.O_RDWR)
+    for standard in range(3):
+        os.dup2(null, standard)
+    os.close(null)
+    _serve(state, predecessor)
 
 
 def _setting(name: str, pattern: str, wanted: str) -> str | None:
@@ -22,29 +69,25 @@ def _setting(name: str, pattern: str, wanted: str) -> str | None:
     return text or None
 
 
-def main() -> None:
-    quota = _setting("RAWCUDA_KEEPER_QUOTA", r"[0-9]{1,15}", "a whole number of bytes")
-    linger = _setting(
-        "RAWCUDA_KEEPER_LINGER", r"(?=.*[1-9])[0-9]{1,9}(\.[0-9]*)?", "a positive number of seconds"
-    )
-    # Every entry and every client takes file descriptors.
-    _, hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (hard_limit, hard_limit))
-    os.umask(0o077)
-    try:
-        server = Server(Path(sys.argv[1]), int(quota) if quota else None, float(linger or 60))
-    except BlockingIOError:  # Another daemon has the lock, and the client will connect to that one.
-        return
-    except OSError as error:
-        sys.exit(f"cannot listen on {sys.argv[1]}: {error.strerror}")
-    # The client waits for the parent to exit and for its pipes to close, so the child lets go of those.
-    if os.fork():
-        os._exit(0)
-    null = os.open(os.devnull, os.O_RDWR)
-    for standard in range(3):
-        os.dup2(null, standard)
-    os.close(null)
-    server.run()
+def _take_over(path: Path) -> tuple[State, socket.socket | None]:
+    """Return the running daemon's state, and the socket on which it will retire if it has not done so yet."""
+    channel, greeting = handover.connect(path)
+    if greeting["version"] > 1:
+        return handover.take_state(path, channel), channel
+    with channel:
+        return upgrade.take_entries(path, channel, greeting["process"]), None
+
+
+def _serve(state: State, predecessor: socket.socket | None) -> NoReturn:
+    """Be the daemon. Each fork of it comes back to this loop as a standby, and may become the daemon."""
+    while True:
+        server = Server(state, predecessor)
+        signal.signal(signal.SIGTERM, server.stop)
+        link = server.run()
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        if link is None or not standby.follow(link, state):
+            os._exit(0)
+        predecessor = server.predecessor
 
 
 if __name__ == "__main__":

@@ -12,6 +12,10 @@ def default_directory() -> Path:
     return Path(f"/tmp/rawcuda-{os.geteuid()}")
 
 
+def lock_path(socket_path: Path) -> Path:
+    return Path(f"{socket_path}.lock")
+
+
 def is_private(status: os.stat_result) -> bool:
     """Return whether a file belongs to this user and is closed to all others."""
     return status.st_uid == os.geteuid() and not status.st_mode & 0o077

@@ -10,7 +10,7 @@ from array import array
 from collections.abc import Sequence
 from typing import Any, TypeAlias
 
-VERSION = 1
+VERSION = 2
 MAX_MESSAGE_BYTES = 1 << 16
 MAX_DESCRIPTORS = 2
 MAX_NAME_LENGTH = 255
@@ -33,11 +33,17 @@ class RefusalError(Exception):
 class Channel(socket.socket):
     """A Unix packet socket. Each packet is one whole message, so a reader never waits for the rest of one."""
 
-    def __init__(self) -> None:
-        super().__init__(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+    def __init__(self, descriptor: int | None = None) -> None:
+        """Make a new socket, or take over the descriptor of an existing one."""
+        super().__init__(socket.AF_UNIX, socket.SOCK_SEQPACKET, 0, descriptor)
 
     def __del__(self) -> None:
         self.close()  # A connection is meant to stay open until exit, so Python should not warn about it.
+
+
+def hello(process: int) -> Message:
+    """Return the fields of a greeting that a daemon of either version accepts."""
+    return {"version": 1, "newest_version": VERSION, "process": process}
 
 
 def encode(message: Message) -> bytes:
@@ -50,15 +56,21 @@ def send(channel: socket.socket, message: Message, descriptors: Sequence[int] = 
     channel.sendmsg([encode(message)], rights, socket.MSG_NOSIGNAL)
 
 
-def receive(channel: socket.socket, descriptors: list[int]) -> Message:
+def receive(
+    channel: socket.socket,
+    descriptors: list[int],
+    *,
+    peek: bool = False,
+    max_descriptors: int = MAX_DESCRIPTORS,
+) -> Message:
     """Return the next message, and append its descriptors to the list, which the caller must close.
 
     They are appended even if this raises. Linux drops those beyond the process's limit, so the caller must
     also count them. Raise ConnectionResetError at the end of the connection, and RefusalError for a packet
-    that is not a valid message.
+    that is not a valid message. With `peek`, the packet stays in the socket.
     """
-    room = socket.CMSG_LEN(4 * MAX_DESCRIPTORS)
-    data, rights, flags, _ = channel.recvmsg(MAX_MESSAGE_BYTES, room, socket.MSG_CMSG_CLOEXEC)
+    options = socket.MSG_CMSG_CLOEXEC | (socket.MSG_PEEK if peek else 0)
+    data, rights, flags, _ = channel.recvmsg(MAX_MESSAGE_BYTES, socket.CMSG_LEN(4 * max_descriptors), options)
     for *_, numbers in rights:
         descriptors += array("i", numbers)
     if not data:
@@ -76,6 +88,12 @@ def decode(data: bytes) -> Message:
     if not isinstance(message, dict):
         raise RefusalError("malformed", "a message must be one JSON object, in UTF-8")
     return message
+
+
+def take_all(descriptors: list[int]) -> list[int]:
+    """Move the descriptors to a new list, so that the owner of the old one does not close them."""
+    taken, descriptors[:] = descriptors[:], []
+    return taken
 
 
 def close_all(descriptors: list[int]) -> None:
