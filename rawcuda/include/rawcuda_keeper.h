@@ -5,19 +5,22 @@
  *     kernel<<<grid, block>>>((const float*)matrix.data, matrix.shape[0]);
  *     rawcuda_detach(&matrix);
  *
- * This header uses the device's primary context, so it can be mixed with the runtime API. An entry has the same
- * address everywhere, so a process can have it attached only once at a time. The header speaks version 1 of the
- * keeper's protocol.
+ * This header uses the device's primary context, so it can be mixed with the runtime API. Any number of threads,
+ * libraries and MEX files can have an entry attached at once, and all get the same address. The header speaks
+ * versions 1 and 2 of the keeper's protocol.
  */
 #ifndef RAWCUDA_KEEPER_H
 #define RAWCUDA_KEEPER_H
 
 #include <cuda.h>
 #include <errno.h>
+#include <fcntl.h>
+#include <sched.h>
 #include <stdint.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/mman.h>
 #include <sys/socket.h>
 #include <sys/time.h>
 #include <sys/un.h>
@@ -35,31 +38,51 @@ typedef struct {
     size_t nbytes;    /* The size of the array, or of all nodes of a tree. */
     int ndim;
     size_t shape[64];
-    char dtype[64];   /* The type as in a .npy header, such as "<f4", or "record" for a struct. */
+    char dtype[64];   /* The type as in a .npy header, such as "<f4". It is the name for a type such as
+                         "bfloat16" or "float8_e4m3fn", and "record" for a struct. */
     char order;       /* 'C' for row-major, or 'F' for column-major. */
     int is_tree;
     int device;       /* The device's ordinal in this process. */
     char error[512];  /* The reason why rawcuda_attach failed. */
 
     /* The remaining members are private. */
-    int channel_, range_locks_;
+    int channel_, range_locks_, is_writer_;
     CUcontext context_;
     CUdevice handle_;
-    CUdeviceptr reserved_;
+    CUdeviceptr address_;
+    struct rawcuda_slot_* slot_; /* This is set while the entry is counted there. */
     size_t reserved_bytes_, mapped_bytes_;
 } rawcuda_entry;
 
 /* Maps the named entry and fills in `entry`. `access` is RAWCUDA_WRITABLE or RAWCUDA_READ_ONLY.
- * Returns 0 on success. On failure it returns -1 and sets `entry->error`, and there is nothing to detach. */
+ * Returns 0 on success. On failure it returns -1 and sets `entry->error`, and there is nothing to detach.
+ * The memory is writable in the whole process for as long as any of its attachments is. */
 static inline int rawcuda_attach(rawcuda_entry* entry, const char* name, int access);
 
-/* Waits for the work of the primary context and of the current one, and then unmaps the entry, which stays kept.
- * A second call does nothing. */
+/* Does the same for one tensor of a model, which is an entry that was made from a mapping or a safetensors file. */
+static inline int rawcuda_attach_tensor(rawcuda_entry* entry, const char* name, const char* tensor, int access);
+
+/* Waits for the work of the primary context and of the current one, and then ends the attachment. The entry is
+ * unmapped with the last one, and stays kept. A second call does nothing. */
 static inline void rawcuda_detach(rawcuda_entry* entry);
 
 /* ---- What follows is the implementation. ---- */
 
 enum { RAWCUDA_MESSAGE_BYTES_ = 65536, RAWCUDA_SPARE_TRIES_ = 16, RAWCUDA_TIMEOUT_SECONDS_ = 30 };
+enum { RAWCUDA_HELLO_ID_ = 1, RAWCUDA_GET_ID_ = 2, RAWCUDA_CONNECTION_TRIES_ = 3 };
+
+/* A process can map an address only once, so its attachments of an entry have to be counted. Each MEX file has its
+ * own copy of this header's variables, and can be unloaded. So the counts are in a table at a fixed host address,
+ * with a slot for each address that an entry can start at. A table of another format must have another address. */
+#define RAWCUDA_TABLE_ADDRESS_ UINT64_C(0x290000000000)
+#define RAWCUDA_FIRST_ENTRY_ADDRESS_ UINT64_C(0x200000000000)
+enum { RAWCUDA_SLOTS_ = 1 << 17, RAWCUDA_BYTES_PER_SLOT_ = 64 << 20 };
+
+struct rawcuda_slot_ {
+    uint64_t generation;
+    uint32_t attachments, writers;
+    uint64_t is_locked, unused;
+};
 
 static inline int rawcuda_fail_(rawcuda_entry* entry, const char* what, const char* why) {
     snprintf(entry->error, sizeof entry->error, "%.200s: %.300s", what, why);
@@ -129,19 +152,22 @@ static inline int rawcuda_connect_(rawcuda_entry* entry) {
     return 0;
 }
 
-/* Sends the request in `message` and overwrites it with the reply. Returns the reply's first descriptor, or -1. */
-static inline int rawcuda_ask_(rawcuda_entry* entry, char* message) {
+/* Closes two descriptors, of which either may be -1. */
+static inline void rawcuda_close_both_(int descriptors[2]) {
+    if (descriptors[0] >= 0) close(descriptors[0]);
+    if (descriptors[1] >= 0) close(descriptors[1]);
+    descriptors[0] = descriptors[1] = -1;
+}
+
+/* Receives one message and its descriptors. Returns its length, or what recvmsg does at a failure. */
+static inline ssize_t rawcuda_receive_(int channel, char* message, int descriptors[2]) {
     union { char bytes[CMSG_SPACE(2 * sizeof(int))]; size_t aligned; } rights;
-    int descriptors[2] = {-1, -1};
     struct iovec part;
     struct msghdr header;
     struct cmsghdr* sent;
     ssize_t length;
-    char why[300];
     time_t start = time(NULL);
 
-    /* A failure is ignored, because a daemon that has disconnected may have sent its reason first. */
-    (void)!send(entry->channel_, message, strlen(message), MSG_NOSIGNAL);
     part.iov_base = message;
     part.iov_len = RAWCUDA_MESSAGE_BYTES_;
     memset(&header, 0, sizeof header);
@@ -149,49 +175,134 @@ static inline int rawcuda_ask_(rawcuda_entry* entry, char* message) {
     header.msg_iovlen = 1;
     header.msg_control = rights.bytes;
     header.msg_controllen = sizeof rights.bytes;
-    do length = recvmsg(entry->channel_, &header, MSG_CMSG_CLOEXEC);
+    do length = recvmsg(channel, &header, MSG_CMSG_CLOEXEC);
     while (length < 0 && errno == EINTR && time(NULL) - start < RAWCUDA_TIMEOUT_SECONDS_);
-    if (length < 0 && (errno == EINTR || errno == EAGAIN))
+    message[length > 0 ? length : 0] = 0;
+    if (length > 0 && (sent = CMSG_FIRSTHDR(&header)))
+        memcpy(descriptors, CMSG_DATA(sent), (sent->cmsg_len >= CMSG_LEN(2 * sizeof(int)) ? 2 : 1) * sizeof(int));
+    return length;
+}
+
+/* Sends the request in `message` and overwrites it with the reply, which must bring a descriptor. Returns 0 or -1.
+ * After a failure `message` is empty if the daemon closed the connection without a word. */
+static inline int rawcuda_ask_(rawcuda_entry* entry, char* message, size_t id, int descriptors[2]) {
+    ssize_t length;
+    char why[300];
+
+    /* A failure is ignored, because a daemon that has disconnected may have sent its reason first. */
+    (void)!send(entry->channel_, message, strlen(message), MSG_NOSIGNAL);
+    do { /* If the daemon is killed, its standby may repeat the reply to the request before this one. */
+        rawcuda_close_both_(descriptors);
+        length = rawcuda_receive_(entry->channel_, message, descriptors);
+    } while (length > 0 && *rawcuda_field_(message, "id") && rawcuda_number_(message, "id") != id);
+
+    if (length < 0 && (errno == EINTR || errno == EAGAIN)) {
+        strcpy(message, "{}");
         return rawcuda_fail_(entry, "the keeper did not answer", "timed out; check whether its daemon is suspended");
+    }
     if (length <= 0)
         return rawcuda_fail_(entry, "the keeper did not answer", length ? strerror(errno) : "it has ended");
-    message[length] = 0;
-
-    if ((sent = CMSG_FIRSTHDR(&header)))
-        memcpy(descriptors, CMSG_DATA(sent),
-               sent->cmsg_len >= CMSG_LEN(sizeof descriptors) ? sizeof descriptors : sizeof(int));
-    if (descriptors[1] >= 0) close(descriptors[1]); /* This is a tree's layout, which C does not need. */
-    if (descriptors[0] >= 0) return descriptors[0];
+    if (descriptors[0] >= 0) return 0;
     rawcuda_text_(message, "message", why, sizeof why);
     return rawcuda_fail_(entry, "the keeper",
                          *why ? why : "this process has too many open files to receive a descriptor");
 }
 
-/* Asks for an entry, and leaves the reply in `message`. Returns the descriptor of its memory, or -1. */
-static inline int rawcuda_get_(rawcuda_entry* entry, const char* name, char* message) {
-    char* end = message + sprintf(message, "{\"op\":\"get\",\"id\":2,\"name\":\"");
-    if (!name || strlen(name) > 4 * 255)
-        return rawcuda_fail_(entry, "invalid name", "it must have 1 to 255 characters");
-    for (; *name; ++name) {
-        unsigned byte = (unsigned char)*name;
-        end += sprintf(end, byte < 32 || byte == '"' || byte == '\\' ? "\\u%04x" : "%c", byte);
-    }
-    strcpy(end, "\"}");
-    return rawcuda_ask_(entry, message);
+/* Connects and says hello. Returns 0 or -1. A daemon that is killed as it accepts a connection loses that one. */
+static inline int rawcuda_greet_(rawcuda_entry* entry, char* message) {
+    int descriptors[2] = {-1, -1}, tries = 0, status;
+    do {
+        if (entry->channel_ >= 0) close(entry->channel_);
+        entry->channel_ = -1;
+        if (rawcuda_connect_(entry)) return -1;
+        sprintf(message, "{\"op\":\"hello\",\"id\":%d,\"version\":1,\"newest_version\":2,\"process\":%d}",
+                RAWCUDA_HELLO_ID_, (int)getpid());
+        status = rawcuda_ask_(entry, message, RAWCUDA_HELLO_ID_, descriptors);
+    } while (status && !*message && ++tries < RAWCUDA_CONNECTION_TRIES_);
+    entry->range_locks_ = descriptors[0];
+    return status;
 }
 
-/* Copies the entry's shape, dtype, order and size from the reply. */
-static inline void rawcuda_describe_(rawcuda_entry* entry, const char* reply) {
-    const char* at = rawcuda_field_(reply, "shape");
-    char order[2], *end;
+/* Writes a JSON string, escaped just as a mapping's index has it, and returns its end. A byte can become six. */
+static inline char* rawcuda_quote_(char* end, const char* text) {
+    static const char special[] = "\"\\\b\f\n\r\t", letters[] = "\"\\bfnrt";
+    const char* found;
+    for (*end++ = '"'; *text; ++text) {
+        if ((found = strchr(special, *text))) end += sprintf(end, "\\%c", letters[found - special]);
+        else end += sprintf(end, (unsigned char)*text < 32 ? "\\u%04x" : "%c", (unsigned char)*text);
+    }
+    return end + sprintf(end, "\"");
+}
+
+/* Asks for an entry, and leaves the reply in `message`. Returns 0 or -1. */
+static inline int rawcuda_get_(rawcuda_entry* entry, const char* name, char* message, int descriptors[2]) {
+    char* end = message + sprintf(message, "{\"op\":\"get\",\"id\":%d,\"name\":", RAWCUDA_GET_ID_);
+    if (!name || strlen(name) > 4 * 255)
+        return rawcuda_fail_(entry, "invalid name", "it must have 1 to 255 characters");
+    strcpy(rawcuda_quote_(end, name), "}");
+    if (rawcuda_ask_(entry, message, RAWCUDA_GET_ID_, descriptors)) return -1;
+    if (*rawcuda_field_(message, "offloaded") != 't') return 0;
+    return rawcuda_fail_(entry, name, "it is offloaded to host memory; keeper.get in Python brings it back");
+}
+
+/* Copies an array's address, shape, dtype, order and size from a reply, or from its line in a mapping's index. */
+static inline void rawcuda_describe_(rawcuda_entry* entry, const char* text) {
+    const char* at = rawcuda_field_(text, "shape");
+    char order[2], field[32] = "", *end;
+    int length = 0;
     for (; (*at == '[' || *at == ',') && at[1] != ']' && entry->ndim < 64; at = end)
         entry->shape[entry->ndim++] = (size_t)strtoull(at + 1, &end, 10);
-    rawcuda_text_(reply, "dtype", entry->dtype, sizeof entry->dtype);
-    if (*entry->dtype == '[') strcpy(entry->dtype, "record");
-    rawcuda_text_(reply, "order", order, sizeof order);
+    rawcuda_text_(text, "dtype", entry->dtype, sizeof entry->dtype);
+    if (*entry->dtype == '[') { /* A float that NumPy lacks is a record of one field, which is named after it. */
+        int is_one_field = sscanf(entry->dtype, "[('%31[^']', '%*[<|]u%*[12]')]%n", field, &length) == 1 && length;
+        int is_float = !strcmp(field, "bfloat16") || (!strncmp(field, "float", 5) && strstr(field, "_e"));
+        strcpy(entry->dtype, is_one_field && is_float ? field : "record");
+    }
+    rawcuda_text_(text, "order", order, sizeof order);
     entry->order = *order;
-    entry->nbytes = rawcuda_number_(reply, "nbytes");
-    entry->is_tree = *rawcuda_field_(reply, "is_tree") == 't';
+    entry->nbytes = rawcuda_number_(text, "nbytes");
+    entry->is_tree = *rawcuda_field_(text, "is_tree") == 't';
+    entry->data = (void*)(uintptr_t)(entry->address_ + rawcuda_number_(text, "offset"));
+}
+
+/* Describes a tensor from a mapping's index, in which each has a line that starts with its name. Returns 0 or -1. */
+static inline int rawcuda_describe_tensor_(rawcuda_entry* entry, int index_file, const char* tensor) {
+    static const char format[] = "{\"format\":1,";
+    off_t nbytes = lseek(index_file, 0, SEEK_END);
+    void* mapped = nbytes > 0 ? mmap(NULL, (size_t)nbytes, PROT_READ, MAP_PRIVATE, index_file, 0) : MAP_FAILED;
+    char *index, *line_start, *line;
+    int status = 0;
+
+    if (mapped == MAP_FAILED) return rawcuda_fail_(entry, "cannot read the model's index", strerror(errno));
+    index = (char*)calloc((size_t)nbytes + 1, 1);
+    line_start = (char*)malloc(6 * strlen(tensor) + 16);
+    if (!index || !line_start) {
+        status = rawcuda_fail_(entry, "malloc", strerror(errno));
+    } else if (strncmp((char*)memcpy(index, mapped, (size_t)nbytes), format, sizeof format - 1)) {
+        status = rawcuda_fail_(entry, "the model's index has a newer format", "compile with the newer header");
+    } else {
+        rawcuda_quote_(line_start + sprintf(line_start, "\n{\"name\":"), tensor);
+        if ((line = strstr(index, line_start))) rawcuda_describe_(entry, line);
+        else status = rawcuda_fail_(entry, "the model has no such tensor", tensor);
+    }
+    munmap(mapped, (size_t)nbytes);
+    free(index);
+    free(line_start);
+    return status;
+}
+
+/* Fills in the public members from a reply, for the entry or, if `tensor` is not null, for that. Returns 0 or -1. */
+static inline int rawcuda_choose_(rawcuda_entry* entry, const char* name, const char* tensor, const char* reply,
+                                  int index_file) {
+    int is_mapping = *rawcuda_field_(reply, "is_mapping") == 't';
+    entry->address_ = rawcuda_number_(reply, "address");
+    entry->reserved_bytes_ = rawcuda_number_(reply, "reserved_bytes");
+    entry->mapped_bytes_ = rawcuda_number_(reply, "mapped_bytes");
+    if (is_mapping && tensor) return rawcuda_describe_tensor_(entry, index_file, tensor);
+    if (is_mapping) return rawcuda_fail_(entry, name, "it is a model; choose a tensor with rawcuda_attach_tensor");
+    if (tensor) return rawcuda_fail_(entry, name, "it is not a model, so it has no tensors; use rawcuda_attach");
+    rawcuda_describe_(entry, reply);
+    return 0;
 }
 
 /* Finds the entry's device by its UUID, since ordinals differ from one process to the next. Returns 0 or -1. */
@@ -214,70 +325,145 @@ static inline int rawcuda_find_device_(rawcuda_entry* entry, const char* reply) 
 
 /* Reserves the entry's addresses. Returns 0 or -1. The driver treats the address as a hint, and prefers any gap
  * between its own reservations. So we keep each wrong reservation until the gaps are full, and then free them. */
-static inline int rawcuda_reserve_(rawcuda_entry* entry, CUdeviceptr address, size_t nbytes) {
-    size_t total = 0, count = 0, max_tries;
+static inline int rawcuda_reserve_(rawcuda_entry* entry) {
+    size_t total = 0, count = 0, nbytes = entry->reserved_bytes_, max_tries;
+    int is_reserved = 0;
     CUdeviceptr* fillers;
     cuDeviceTotalMem(&total, entry->handle_);
     max_tries = total / nbytes + RAWCUDA_SPARE_TRIES_;
     if (!(fillers = (CUdeviceptr*)malloc(max_tries * sizeof *fillers)))
         return rawcuda_fail_(entry, "malloc", strerror(errno));
-    while (count < max_tries && !entry->reserved_ && !cuMemAddressReserve(&fillers[count], nbytes, 0, address, 0)) {
-        if (fillers[count] == address) entry->reserved_ = address;
-        else ++count;
-    }
+    while (count < max_tries && !is_reserved && !cuMemAddressReserve(&fillers[count], nbytes, 0, entry->address_, 0))
+        if (!(is_reserved = fillers[count] == entry->address_)) ++count;
     while (count) cuMemAddressFree(fillers[--count], nbytes);
     free(fillers);
-    entry->reserved_bytes_ = nbytes;
-    if (entry->reserved_) return 0;
+    if (is_reserved) return 0;
     return rawcuda_fail_(entry, "the entry's address is taken in this process",
-                         "if the entry is attached already, detach it first");
+                         "if Python or an older header has attached the entry, close or detach it there first");
 }
 
-/* Imports the memory and maps it at the entry's address. A context must be current. Returns 0 or -1. */
-static inline int rawcuda_map_(rawcuda_entry* entry, const char* reply, int descriptor, int access) {
-    size_t mapped_bytes = rawcuda_number_(reply, "mapped_bytes");
-    CUmemGenericAllocationHandle memory;
+static inline CUresult rawcuda_set_access_(const rawcuda_entry* entry, int is_writable) {
     CUmemAccessDesc grant;
-    CUresult status;
-
-    if (rawcuda_reserve_(entry, rawcuda_number_(reply, "address"), rawcuda_number_(reply, "reserved_bytes")))
-        return -1;
-    status = cuMemImportFromShareableHandle(&memory, (void*)(intptr_t)descriptor,
-                                            CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR);
-    if (rawcuda_check_(entry, "cuMemImportFromShareableHandle", status)) return -1;
-    status = cuMemMap(entry->reserved_, mapped_bytes, 0, memory, 0);
-    cuMemRelease(memory);
-    if (rawcuda_check_(entry, "cuMemMap", status)) return -1;
-    entry->mapped_bytes_ = mapped_bytes;
-
     memset(&grant, 0, sizeof grant);
     grant.location.type = CU_MEM_LOCATION_TYPE_DEVICE;
     grant.location.id = entry->handle_;
-    grant.flags = access == RAWCUDA_READ_ONLY ? CU_MEM_ACCESS_FLAGS_PROT_READ : CU_MEM_ACCESS_FLAGS_PROT_READWRITE;
-    if (rawcuda_check_(entry, "cuMemSetAccess", cuMemSetAccess(entry->reserved_, mapped_bytes, &grant, 1))) return -1;
-    entry->data = (void*)(uintptr_t)(entry->reserved_ + rawcuda_number_(reply, "offset"));
-    return 0;
+    grant.flags = is_writable ? CU_MEM_ACCESS_FLAGS_PROT_READWRITE : CU_MEM_ACCESS_FLAGS_PROT_READ;
+    return cuMemSetAccess(entry->address_, entry->mapped_bytes_, &grant, 1);
+}
+
+static inline void rawcuda_unmap_(const rawcuda_entry* entry) {
+    cuMemUnmap(entry->address_, entry->mapped_bytes_);
+    cuMemAddressFree(entry->address_, entry->reserved_bytes_);
+}
+
+/* Imports the memory and maps it at the entry's address. Returns 0 or -1. */
+static inline int rawcuda_map_(rawcuda_entry* entry, int descriptor) {
+    CUmemGenericAllocationHandle memory;
+    int status;
+
+    if (rawcuda_reserve_(entry)) return -1;
+    status = rawcuda_check_(entry, "cuMemImportFromShareableHandle",
+                            cuMemImportFromShareableHandle(&memory, (void*)(intptr_t)descriptor,
+                                                           CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR));
+    if (!status) {
+        status = rawcuda_check_(entry, "cuMemMap", cuMemMap(entry->address_, entry->mapped_bytes_, 0, memory, 0));
+        cuMemRelease(memory);
+    }
+    if (!status) status = rawcuda_check_(entry, "cuMemSetAccess", rawcuda_set_access_(entry, entry->is_writer_));
+    if (status) rawcuda_unmap_(entry);
+    return status;
+}
+
+/* Returns the table of attachments, which the first caller in the process maps, or null if its address is taken. */
+static inline struct rawcuda_slot_* rawcuda_table_(void) {
+    size_t nbytes = RAWCUDA_SLOTS_ * sizeof(struct rawcuda_slot_);
+    void *wanted = (void*)(uintptr_t)RAWCUDA_TABLE_ADDRESS_, *mapped;
+    char expected[64], line[256];
+    int zeros = open("/dev/zero", O_RDONLY), is_ours = 0;
+    FILE* maps;
+
+    mapped = mmap(wanted, nbytes, PROT_READ | PROT_WRITE, MAP_PRIVATE, zeros, 0);
+    if (zeros >= 0) close(zeros);
+    if (mapped == wanted) return (struct rawcuda_slot_*)wanted;
+    if (mapped != MAP_FAILED) munmap(mapped, nbytes);
+
+    /* Something is there already. It is the table if it has the table's very size. */
+    sprintf(expected, "%llx-%llx rw-p", (unsigned long long)RAWCUDA_TABLE_ADDRESS_,
+            (unsigned long long)(RAWCUDA_TABLE_ADDRESS_ + nbytes));
+    if (!(maps = fopen("/proc/self/maps", "r"))) return NULL;
+    while (!is_ours && fgets(line, sizeof line, maps)) is_ours = !strncmp(line, expected, strlen(expected));
+    fclose(maps);
+    return is_ours ? (struct rawcuda_slot_*)wanted : NULL;
+}
+
+static inline void rawcuda_lock_(struct rawcuda_slot_* slot) {
+    while (__atomic_exchange_n(&slot->is_locked, 1, __ATOMIC_ACQUIRE)) sched_yield();
+}
+
+static inline void rawcuda_unlock_(struct rawcuda_slot_* slot) {
+    __atomic_store_n(&slot->is_locked, 0, __ATOMIC_RELEASE);
+}
+
+/* Counts an attachment, and maps the entry if it is the first. A context must be current. Returns 0 or -1. */
+static inline int rawcuda_join_(rawcuda_entry* entry, uint64_t generation, int descriptor) {
+    uint64_t number = (entry->address_ - RAWCUDA_FIRST_ENTRY_ADDRESS_) / RAWCUDA_BYTES_PER_SLOT_;
+    int status = 0;
+    struct rawcuda_slot_* slot = rawcuda_table_();
+
+    if (!slot || number >= RAWCUDA_SLOTS_)
+        return rawcuda_fail_(entry, "cannot map the table of attachments", "its address is taken in this process");
+    rawcuda_lock_(slot += number);
+    if (!slot->attachments)
+        status = rawcuda_map_(entry, descriptor);
+    else if (slot->generation != generation)
+        status = rawcuda_fail_(entry, "the entry's address is taken in this process", "another keeper's entry has it");
+    else if (entry->is_writer_ && !slot->writers)
+        status = rawcuda_check_(entry, "cuMemSetAccess", rawcuda_set_access_(entry, 1));
+    if (!status) {
+        slot->generation = generation;
+        slot->attachments += 1;
+        slot->writers += (uint32_t)entry->is_writer_;
+        entry->slot_ = slot;
+    }
+    rawcuda_unlock_(slot);
+    return status;
+}
+
+/* Undoes rawcuda_join_. A context must be current, and the attachment's work must be done. */
+static inline void rawcuda_leave_(rawcuda_entry* entry) {
+    struct rawcuda_slot_* slot = entry->slot_;
+
+    rawcuda_lock_(slot);
+    slot->attachments -= 1;
+    slot->writers -= (uint32_t)entry->is_writer_;
+    if (!slot->attachments) rawcuda_unmap_(entry);
+    else if (entry->is_writer_ && !slot->writers) rawcuda_set_access_(entry, 0);
+    rawcuda_unlock_(slot);
+    entry->slot_ = NULL;
 }
 
 static inline int rawcuda_attach(rawcuda_entry* entry, const char* name, int access) {
+    return rawcuda_attach_tensor(entry, name, NULL, access);
+}
+
+static inline int rawcuda_attach_tensor(rawcuda_entry* entry, const char* name, const char* tensor, int access) {
     char* message = (char*)malloc(RAWCUDA_MESSAGE_BYTES_ + 1);
-    int descriptor = -1, status = -1;
+    int descriptors[2] = {-1, -1}, status = -1;
     CUcontext popped;
 
     memset(entry, 0, sizeof *entry);
     entry->channel_ = entry->range_locks_ = -1;
+    entry->is_writer_ = access != RAWCUDA_READ_ONLY;
     if (!message) return rawcuda_fail_(entry, "malloc", strerror(errno));
-    sprintf(message, "{\"op\":\"hello\",\"id\":1,\"version\":1,\"process\":%d}", (int)getpid());
-    if (!rawcuda_connect_(entry) && (entry->range_locks_ = rawcuda_ask_(entry, message)) >= 0 &&
-        (descriptor = rawcuda_get_(entry, name, message)) >= 0 && !rawcuda_find_device_(entry, message) &&
+    if (!rawcuda_greet_(entry, message) && !rawcuda_get_(entry, name, message, descriptors) &&
+        !rawcuda_choose_(entry, name, tensor, message, descriptors[1]) && !rawcuda_find_device_(entry, message) &&
         !rawcuda_check_(entry, "cuDevicePrimaryCtxRetain",
                         cuDevicePrimaryCtxRetain(&entry->context_, entry->handle_)) &&
         !rawcuda_check_(entry, "cuCtxPushCurrent", cuCtxPushCurrent(entry->context_))) {
-        rawcuda_describe_(entry, message);
-        status = rawcuda_map_(entry, message, descriptor, access);
+        status = rawcuda_join_(entry, rawcuda_number_(message, "generation"), descriptors[0]);
         cuCtxPopCurrent(&popped);
     }
-    if (descriptor >= 0) close(descriptor);
+    rawcuda_close_both_(descriptors);
     free(message);
     if (status) rawcuda_detach(entry);
     return status;
@@ -285,17 +471,16 @@ static inline int rawcuda_attach(rawcuda_entry* entry, const char* name, int acc
 
 static inline void rawcuda_detach(rawcuda_entry* entry) {
     CUcontext popped;
-    if (entry->context_) {
-        /* After a failed attach no kernel can be using the memory, and a wait could invalidate a capture. */
-        if (entry->data) cuCtxSynchronize(); /* This fails harmlessly if no context is current. */
-        if (!cuCtxPushCurrent(entry->context_)) {
-            if (entry->data) cuCtxSynchronize();
-            if (entry->mapped_bytes_) cuMemUnmap(entry->reserved_, entry->mapped_bytes_);
-            if (entry->reserved_) cuMemAddressFree(entry->reserved_, entry->reserved_bytes_);
-            cuCtxPopCurrent(&popped);
-        }
-        cuDevicePrimaryCtxRelease(entry->handle_);
+    /* After a failed attach no kernel can be using the memory, and a wait could invalidate a capture. */
+    if (entry->slot_) {
+        int is_pushed;
+        cuCtxSynchronize(); /* This fails harmlessly if no context is current. */
+        is_pushed = !cuCtxPushCurrent(entry->context_);
+        cuCtxSynchronize();
+        rawcuda_leave_(entry);
+        if (is_pushed) cuCtxPopCurrent(&popped);
     }
+    if (entry->context_) cuDevicePrimaryCtxRelease(entry->handle_);
     /* Descriptor 0 is skipped, so that detaching a zero-initialized entry does not close standard input. */
     if (entry->channel_ > 0) close(entry->channel_);
     if (entry->range_locks_ > 0) close(entry->range_locks_);

@@ -4,18 +4,23 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable
+from contextlib import closing
 from functools import cached_property
 from typing import Any, TypeVar
 
 import numpy as np
 
 import rawcuda
-from rawcuda.core.extension import api_of, resource_of
+from rawcuda.core.extension import api_of, closed_on_error, region_of, resource_of
 from rawcuda.core.types.conversion import array_of
 from rawcuda.core.types.dtypes import Array
 from rawcuda.core.types.numbers import error_prefix
-from rawcuda.errors import ArgumentError, ClosedError
+from rawcuda.errors import AddressError, ArgumentError, ClosedError
+from rawcuda.keeper.connection import Connection
 from rawcuda.keeper.entry import checked_name
+from rawcuda.keeper.holding import describe_with_index
+from rawcuda.keeper.mapping import KeptMapping
+from rawcuda.keeper.startup import socket_path
 from rawcuda.nvrtc import load_file
 from rawcuda.raw.calls import has_faulted
 from rawcuda.server.conversions import (
@@ -51,6 +56,7 @@ class Session:
         self._open_context = open_context
         self._objects: dict[int, rawcuda.Buffer | rawcuda.Module] = {}
         self._handles: dict[object, int] = {}  # This finds a buffer's handle by its allocation.
+        self._models: dict[int, KeptMapping] = {}  # This has the model of each handle that is a tensor.
         self._first_handle = self._next_handle = 1
         self._launch_thread = LaunchThread()
         self._deadline = Deadline(None)  # It belongs to the request in progress.
@@ -138,14 +144,23 @@ class Session:
     @method
     def lookup(self, address: int | float) -> dict[str, Any]:
         found = self.ctx.lookup(address)
-        return self._describe(found, self._handles.get(resource_of(found)))
+        handle = self._handles.get(resource_of(found))
+        if handle not in self._models:
+            return self._describe(found, handle)
+        # All tensors of a model lie in one allocation, so that does not tell them apart.
+        for handle in self._models:
+            if int(address) in region_of(tensor := self._find(handle, rawcuda.Buffer)).extent:
+                return self._describe(tensor, handle)
+        raise AddressError(
+            f"{int(address):#x} is in a kept model, but in no tensor that keep_get has returned"
+        )
 
     @method
     def free(self, handle: int) -> None:
         item = self._object(handle)
         del self._objects[handle]
         self._handles.pop(resource_of(item), None)
-        item.close()
+        self._models.pop(handle, item).close()
 
     @method
     def set_global(
@@ -214,9 +229,28 @@ class Session:
         rawcuda.Keeper(self.ctx).put(name, source, replace=replace)
 
     @method
-    def keep_get(self, name: str, read_only: bool = False) -> dict[str, Any]:
+    def keep_get(self, name: str, read_only: bool = False, tensor: str | None = None) -> dict[str, Any]:
         checked_name(name)
-        return self._describe(rawcuda.Keeper(self.ctx).get(name, read_only=read_only))
+        kept = rawcuda.Keeper(self.ctx).get(name, read_only=read_only)
+        with closed_on_error(kept):
+            if isinstance(kept, rawcuda.Buffer):
+                if tensor is not None:
+                    raise _not_a_model(name)
+                return self._describe(kept)
+            if tensor is None:
+                raise ArgumentError(f"kept entry {name!r} is a model, so name one of its tensors")
+            reply = self._describe(kept[tensor])
+        self._models[reply["buffer"]] = kept
+        return reply
+
+    @method
+    def keep_tensors(self, name: str) -> list[str]:
+        checked_name(name)
+        with closing(Connection(socket_path(None), may_start=True)) as connection:
+            _, index = describe_with_index(connection, name)
+        if index is None:
+            raise _not_a_model(name)
+        return list(index.members)
 
     @method
     def keep_drop(self, name: str) -> None:
@@ -280,3 +314,7 @@ class Session:
         raise ArgumentError(
             f'a value is a number, null, or has "buffer", "hex", or "dtype" and "value"; got {given!r:.60}'
         )
+
+
+def _not_a_model(name: str) -> ArgumentError:
+    return ArgumentError(f"kept entry {name!r} is not a model, so it has no tensors")

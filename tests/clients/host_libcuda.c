@@ -6,7 +6,7 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
-static int holes = 2; /* as NVIDIA's does, it gives out some addresses of its own first */
+static _Atomic int holes = 2; /* as NVIDIA's does, it gives out some addresses of its own first */
 
 CUresult cuInit(unsigned flags) { return 0; }
 CUresult cuGetErrorName(CUresult status, const char** name) { return *name = "A_STATUS", 0; }
@@ -19,6 +19,8 @@ CUresult cuCtxPushCurrent(CUcontext context) { return 0; }
 CUresult cuCtxPopCurrent(CUcontext* context) { return 0; }
 CUresult cuCtxSynchronize(void) { return 0; }
 CUresult cuMemcpyDtoH(void* to, CUdeviceptr from, size_t nbytes) { return !memcpy(to, (void*)from, nbytes); }
+CUresult cuMemcpyHtoD(CUdeviceptr to, const void* from, size_t nbytes) { return !memcpy((void*)to, from, nbytes); }
+CUresult cuCtxSetCurrent(CUcontext context) { return 0; }
 CUresult cuMemAddressFree(CUdeviceptr address, size_t nbytes) { return munmap((void*)address, nbytes) != 0; }
 CUresult cuMemRelease(CUmemGenericAllocationHandle handle) { return close(handle) != 0; }
 CUresult cuMemUnmap(CUdeviceptr address, size_t nbytes) { return mprotect((void*)address, nbytes, PROT_NONE) != 0; }
@@ -43,4 +45,16 @@ CUresult cuMemMap(CUdeviceptr address, size_t nbytes, size_t offset, CUmemGeneri
 
 CUresult cuMemSetAccess(CUdeviceptr address, size_t nbytes, const CUmemAccessDesc* grant, size_t count) {
     return mprotect((void*)address, nbytes, grant->flags == CU_MEM_ACCESS_FLAGS_PROT_READ ? PROT_READ : PROT_READ | PROT_WRITE) != 0;
+}
+
+/* The only kernel that the tests launch is the MEX example's `scale`. */
+CUresult cuModuleLoadData(CUmodule* module, const void* image) { return *module = (CUmodule)8, 0; }
+CUresult cuModuleUnload(CUmodule module) { return 0; }
+CUresult cuModuleGetFunction(CUfunction* function, CUmodule module, const char* name) { return strcmp(name, "scale") != 0; }
+
+CUresult cuLaunchKernel(CUfunction function, unsigned grid, unsigned grid_y, unsigned grid_z, unsigned block, unsigned block_y,
+                        unsigned block_z, unsigned shared_bytes, CUstream stream, void** parameters, void** extra) {
+    for (size_t i = 0; i < grid * block && i < *(size_t*)parameters[2]; ++i)
+        (*(float**)parameters[0])[i] *= *(float*)parameters[1];
+    return 0;
 }

@@ -88,6 +88,17 @@ def test_python_and_octave_see_one_matrix(keeper):
     assert (kept.download().tolist(), kept.strides) == ([[1, 2], [3, 4]], (8, 16))
 
 
+def test_one_tensor_of_a_model(keeper):
+    keeper.put("model", {"bias": np.float32([1]), 'a "b"': np.int32([[1, 2, 3], [4, 5, 6]])})
+    script("""
+        assert (gpu.keep_tensors ("model"), {"bias"; 'a "b"'});
+        weight = gpu.keep_get ("model", "tensor", 'a "b"');
+        assert (gpu.download (weight), int32 ([1 2 3; 4 5 6]));
+        expect ("rawcuda:ArgumentError", "is a model", @() gpu.keep_get ("model"));
+        expect ("rawcuda:SymbolError", "no array", @() gpu.keep_get ("model", "tensor", "x"));
+    """)
+
+
 def test_globals_and_arguments(cu):
     printed = script("""
         module = gpu.load ("ptx/population.ptx");

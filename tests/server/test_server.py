@@ -207,6 +207,28 @@ def test_a_refused_request_has_done_nothing(ask, keeper_path):
     assert ask("launch", args=[out, 7], timeout=10**400, **launch) is None
 
 
+@only_linux
+def test_one_tensor_of_a_kept_model(ask, keeper):
+    keeper.put("model", {"a": np.int32([1]), "b": np.int32([2, 3]), "c": np.int32([4])})
+    keeper.put("array", np.int32([1]))
+    assert ask("keep_tensors", name="model") == ["a", "b", "c"]
+    a, b = (ask("keep_get", name="model", tensor=name) for name in "ab")
+    ask("launch", module=ask.load("timing"), kernel="store", args=[b, 7], **ONE)
+    assert [ask("lookup", address=a["address"]), ask("lookup", address=b["address"] + 4)] == [a, b]
+    for reply, message in [
+        (ask("lookup", address=b["address"] + 256), "in no tensor that keep_get has returned"),
+        (ask("keep_get", name="model"), "is a model, so name one of its tensors"),
+        (ask("keep_get", name="model", tensor="d"), "has no array 'd'"),
+        (ask("keep_get", name="array", tensor="a"), "is not a model"),
+        (ask("keep_tensors", name="array"), "is not a model"),
+    ]:
+        assert message in reply["message"]
+    ask("free", handle=a["buffer"])
+    assert (ask("download", buffer=b["buffer"])["shape"], ask.data) == ([2], np.int32([7, 3]).tobytes())
+    ask("free", handle=b["buffer"])
+    eventually(lambda: keeper._connection.describe("model")["holders"] == [])
+
+
 def test_data_is_read_in_the_byte_order_that_its_dtype_states(ask):
     buffer = ask("upload", np.array([1, 2], ">i4").tobytes(), shape=[2], dtype=">i4")
     assert (ask("download", buffer=1)["dtype"], ask.data) == ("int32", np.int32([1, 2]).tobytes())

@@ -191,7 +191,13 @@ classdef Gpu < handle
 
     function buffer = keep_get (self, name, varargin)
       % Return a kept entry as a buffer, which cannot be written if the option "read_only" is true.
+      % For a model, the option "tensor" names one of its tensors.
       buffer = self.register_buffer (self.call ("keep_get", ['"name":' jsonencode(name) options_json(varargin)]));
+    end
+
+    function names = keep_tensors (self, name)
+      % Return the names of a kept model's tensors, as a column cell array.
+      names = [cell(0, 1); self.call("keep_tensors", ['"name":' jsonencode(name)])];
     end
 
     function keep_drop (self, name)

@@ -1,0 +1,57 @@
+/* Attaches the named 3 x 4 matrix, whose second element is 1, from several threads at once. */
+
+#include <pthread.h>
+#include <rawcuda_keeper.h>
+
+static const char* name;
+static int failures;
+
+static void expect(int is_true) {
+    if (!is_true) __atomic_add_fetch(&failures, 1, __ATOMIC_RELAXED);
+}
+
+static void attach(rawcuda_entry* entry, int access) {
+    CUdevice device;
+    CUcontext context;
+    if (rawcuda_attach(entry, name, access)) exit(puts(entry->error));
+    expect(!cuDeviceGet(&device, entry->device) && !cuDevicePrimaryCtxRetain(&context, device) && !cuCtxSetCurrent(context));
+}
+
+static void check_content(const rawcuda_entry* entry) {
+    float value = 0;
+    expect(!cuMemcpyDtoH(&value, (CUdeviceptr)(uintptr_t)entry->data + sizeof value, sizeof value) && value == 1);
+}
+
+static void* attach_repeatedly(void* access) {
+    rawcuda_entry entry;
+    for (int round = 0; round < 10; ++round) {
+        attach(&entry, access ? RAWCUDA_READ_ONLY : RAWCUDA_WRITABLE);
+        check_content(&entry);
+        rawcuda_detach(&entry);
+    }
+    return NULL;
+}
+
+int main(int argc, char** argv) {
+    static rawcuda_entry reader, writer;
+    pthread_t threads[4];
+    float minus_one = -1;
+
+    name = argv[argc - 1];
+    for (int i = 0; i < 4; ++i) pthread_create(&threads[i], NULL, attach_repeatedly, i % 2 ? argv : NULL);
+    for (int i = 0; i < 4; ++i) pthread_join(threads[i], NULL);
+
+    /* A writer that comes second can write, and the first attachment can go before it. */
+    attach(&reader, RAWCUDA_READ_ONLY);
+    attach(&writer, RAWCUDA_WRITABLE);
+    expect(reader.data == writer.data);
+    rawcuda_detach(&reader);
+    puts("attached");
+    fflush(stdout);
+    getchar();
+    expect(!cuMemcpyHtoD((CUdeviceptr)(uintptr_t)writer.data, &minus_one, sizeof minus_one));
+    check_content(&writer);
+    rawcuda_detach(&writer);
+    printf("%d failures\n", failures);
+    return 0;
+}
