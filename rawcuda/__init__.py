@@ -45,6 +45,7 @@ _LATE = {
     "CapturedLaunch": "core.graph",
     "Graph": "core.graph",
     "Keeper": "keeper.client",
+    "KeptMapping": "keeper.mapping",
     "Measurement": "core.timing",
     "Pool": "core.pool",
     "compile_ptx": "nvrtc",
@@ -62,6 +63,7 @@ if TYPE_CHECKING:
     from rawcuda.debug.diagrams import diagram
     from rawcuda.debug.explanation import explain
     from rawcuda.keeper.client import Keeper
+    from rawcuda.keeper.mapping import KeptMapping
     from rawcuda.nvrtc import compile_ptx
 else:
 
@@ -98,6 +100,7 @@ __all__ = [
     "ImageError",
     "Keeper",
     "KeeperError",
+    "KeptMapping",
     "Kernel",
     "KernelError",
     "LayoutWarning",

@@ -25,8 +25,8 @@ def test_an_example_runs_from_anywhere(on_gpu, example, tmp_path):
         pytest.skip("needs a GPU, PyTorch and Triton")
     if "Keeper" in example.read_text() and sys.platform != "linux":
         pytest.skip("needs Linux")
-    if "dask" in example.stem and not find_spec("distributed"):
-        pytest.skip("needs the package distributed")
+    if "dask" in example.stem and not (find_spec("distributed") and find_spec("safetensors")):
+        pytest.skip("needs the packages distributed and safetensors")
     done = python(example, cwd=tmp_path)
     assert (done.returncode, done.stderr) == (0, "")
     assert done.stdout.splitlines()[-1].startswith(LAST_LINES[example.stem])

@@ -17,6 +17,7 @@ from typing import IO, Any
 import numpy as np
 
 import rawcuda
+from rawcuda import atomic_file
 from rawcuda.cli import npy, options
 from rawcuda.cli.values import VALUE_HELP, parse_assignment, parse_dimensions, parse_value
 from rawcuda.core.types.dtypes import canonical
@@ -91,7 +92,7 @@ def run(arguments: argparse.Namespace) -> None:
         milliseconds = _launch(ctx, kernel, values, arguments)
         with ExitStack() as outputs:  # No file is replaced until all of them have been written.
             for result, path in zip(results, paths, strict=True):
-                file = outputs.enter_context(npy.replacing(path))
+                file = outputs.enter_context(atomic_file.replacing(path))
                 _save(result.target() if result in targets else result, file, path)
                 file.flush()
 
@@ -153,7 +154,7 @@ def _check_options(arguments: argparse.Namespace, paths: list[Path]) -> None:
     if len(set(map(os.path.realpath, paths))) < len(paths):
         raise ArgumentError("--save names one file twice; give each result its own file")
     for path in paths:
-        npy.check_replaceable(path)
+        atomic_file.check_replaceable(path)
 
 
 def _find_result(

@@ -34,11 +34,12 @@ from rawcuda.core.memory.device_memory import allocate, out_of_memory_error, ret
 from rawcuda.core.memory.pointer_queries import memory_kind, pointer_attribute
 from rawcuda.core.memory.source import MemorySource
 from rawcuda.core.transfer import copy
-from rawcuda.core.transfer.staged_copy import Staging
+from rawcuda.core.transfer.staged_copy import CHUNK_BYTES, Staging, copy_pieces
 from rawcuda.core.types.dtypes import Array
 from rawcuda.core.types.layout import Region
 
 __all__ = [
+    "CHUNK_BYTES",
     "MAX_SEARCHED_BYTES",
     "STATES",
     "Allocation",
@@ -62,6 +63,7 @@ __all__ = [
     "closed_on_error",
     "closed_reason",
     "collect",
+    "copy_pieces",
     "is_view",
     "label_of",
     "loaded_modules",

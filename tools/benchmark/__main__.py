@@ -46,6 +46,8 @@ BENCHMARKS = {
     "flat": trees.run_flat,
     "pitch": trees.run_pitch,
     "keeper": keeper.run_get,
+    "model-attach": keeper.run_attach,
+    "model-load": keeper.run_load,
     "daemon": keeper.run_daemon,
     "debug": debug.run,
     "debug-growth": debug.run_growth,

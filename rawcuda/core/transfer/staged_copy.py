@@ -1,4 +1,4 @@
-"""Copies large pageable arrays through pinned chunks on several threads.
+"""Copies large pageable arrays, and files, through pinned chunks on several threads.
 
 The driver stages such a copy too, but on one thread, which cannot keep the bus busy. Here each thread has two
 chunks, and fills or empties one while the other is on the bus.
@@ -10,9 +10,10 @@ import contextlib
 import ctypes
 import os
 import threading
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Sequence
 from functools import cache
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Generic, NamedTuple, Protocol, TypeVar
 
 from rawcuda import raw
 from rawcuda.core.lifetime.context_state import ContextState
@@ -42,6 +43,20 @@ class _Chunk(NamedTuple):
     stream: int
 
 
+class HostPiece(Protocol):
+    """A run of at most CHUNK_BYTES device bytes, whose other end is on the host but is not an array."""
+
+    @property
+    def addresses(self) -> range:
+        """The device addresses."""
+
+    def use_chunk(self, chunk: memoryview) -> None:
+        """Fill the chunk for an upload, or store what a download has put in it. Any thread may call this."""
+
+
+_Piece = TypeVar("_Piece")
+
+
 class Staging:
     """A context's pairs of chunks. Each is made when it is first needed, and kept until the context goes."""
 
@@ -60,6 +75,15 @@ class Staging:
                     self._add_pair()
             taken, self._idle = self._idle[:count], self._idle[count:]
             return taken
+
+    def take_at_least_one(self, count: int) -> list[tuple[_Chunk, ...]]:
+        """Do as `take` does, but wait if need be. Raises OutOfMemoryError if the host cannot pin a pair."""
+        while not (taken := self.take(count)):
+            with self._lock:
+                if not self.pairs:
+                    self._add_pair()
+            time.sleep(0.001)
+        return taken
 
     def give_back(self, pairs: list[tuple[_Chunk, ...]]) -> None:
         with self._lock:
@@ -100,27 +124,29 @@ def try_staged(state: ContextState, plan: Plan, array: Array, stream: int) -> bo
         return False
     staging = state.part(Staging)
     cu.cuStreamSynchronize(stream)
-    copy = _Copy(state, plan, array)
+    copy = _ArrayCopy(state, plan, array)
     if not (pairs := staging.take(len(copy.pieces))):
         return False
     copy.run(pairs, lambda: staging.give_back(pairs))
     return True
 
 
-class _Copy:
+def copy_pieces(state: ContextState, pieces: Sequence[HostPiece], *, is_download: bool) -> None:
+    """Copy pieces to or from the device, and wait for that. The caller must have waited for earlier work."""
+    if pieces:
+        staging = state.part(Staging)
+        copy = _PieceCopy(state, pieces, is_download)
+        pairs = staging.take_at_least_one(len(pieces))
+        copy.run(pairs, lambda: staging.give_back(pairs))
+
+
+class _Copy(Generic[_Piece]):
     """One staged copy, which is cut into pieces that the threads take in turn."""
 
-    def __init__(self, state: ContextState, plan: Plan, array: Array) -> None:
-        self._state, self._plan, self._array = state, plan, array
+    def __init__(self, state: ContextState, pieces: Sequence[_Piece], is_download: bool) -> None:
+        self._state, self._is_download = state, is_download
         self._errors: list[Exception] = []
-        self._is_download = plan.to_side == HOST
-        to, source = next(plan.starts())
-        self._host, self._device = (to, source) if self._is_download else (source, to)
-        self._row_bytes = plan.width if plan.rows.length > 1 else 1
-        share = min(max(array.nbytes // (2 * _thread_count()), _MIN_PIECE_BYTES), CHUNK_BYTES)
-        self._piece_bytes = max(share // self._row_bytes, 1) * self._row_bytes
-        # These are offsets in the array. They are reversed because the threads pop them.
-        self.pieces = list(reversed(range(0, array.nbytes, self._piece_bytes)))
+        self.pieces = list(reversed(pieces))  # The threads pop them.
 
     def run(self, pairs: list[tuple[_Chunk, ...]], give_back: Callable[[], None]) -> None:
         """Copy all pieces.
@@ -170,28 +196,70 @@ class _Copy:
     def _upload(self, chunk: _Chunk, other: _Chunk) -> None:
         while piece := self._next_piece():
             self._wait(chunk)
-            ctypes.memmove(chunk.address, self._host + piece.start, len(piece))
+            self._use(chunk, piece)
             self._queue(chunk, piece)
             chunk, other = other, chunk
         self._wait(chunk)
         self._wait(other)
 
     def _download(self, chunk: _Chunk, other: _Chunk) -> None:
-        arriving = range(0)
+        arriving = None
         while (piece := self._next_piece()) or arriving:
             if piece:
                 self._queue(chunk, piece)
             if arriving:
                 self._wait(other)
-                ctypes.memmove(self._host + arriving.start, other.address, len(arriving))
+                self._use(other, arriving)
             chunk, other, arriving = other, chunk, piece
 
-    def _next_piece(self) -> range:
+    def _next_piece(self) -> _Piece | None:
         try:
-            start = self.pieces.pop()
+            return self.pieces.pop()
         except IndexError:
-            return range(0)
-        return range(start, min(start + self._piece_bytes, self._array.nbytes))
+            return None
+
+    def _wait(self, chunk: _Chunk) -> None:
+        succeeds(self._state.cu, "cuStreamSynchronize", chunk.stream)
+
+    def _use(self, chunk: _Chunk, piece: _Piece) -> None:
+        """Move a piece between the host and a chunk."""
+        raise NotImplementedError
+
+    def _queue(self, chunk: _Chunk, piece: _Piece) -> None:
+        """Queue the copy of a piece between a chunk and the device."""
+        raise NotImplementedError
+
+
+class _PieceCopy(_Copy[HostPiece]):
+    """A staged copy of pieces that fill or empty the chunks themselves."""
+
+    def _use(self, chunk: _Chunk, piece: HostPiece) -> None:
+        memory = (ctypes.c_char * CHUNK_BYTES).from_address(chunk.address)
+        piece.use_chunk(memoryview(memory).cast("B")[: len(piece.addresses)])
+
+    def _queue(self, chunk: _Chunk, piece: HostPiece) -> None:
+        cu, device, nbytes = self._state.cu, piece.addresses.start, len(piece.addresses)
+        if self._is_download:
+            succeeds(cu, "cuMemcpyDtoHAsync", chunk.address, device, nbytes, chunk.stream)
+        else:
+            succeeds(cu, "cuMemcpyHtoDAsync", device, chunk.address, nbytes, chunk.stream)
+
+
+class _ArrayCopy(_Copy[range]):
+    """A staged copy of an array. Each piece is a range of offsets in the array."""
+
+    def __init__(self, state: ContextState, plan: Plan, array: Array) -> None:
+        self._plan, self._array, is_download = plan, array, plan.to_side == HOST
+        to, source = next(plan.starts())
+        self._host, self._device = (to, source) if is_download else (source, to)
+        self._row_bytes = plan.width if plan.rows.length > 1 else 1
+        share = min(max(array.nbytes // (2 * _thread_count()), _MIN_PIECE_BYTES), CHUNK_BYTES)
+        step, offsets = max(share // self._row_bytes, 1) * self._row_bytes, range(array.nbytes)
+        super().__init__(state, [offsets[start : start + step] for start in offsets[::step]], is_download)
+
+    def _use(self, chunk: _Chunk, piece: range) -> None:
+        host = self._host + piece.start
+        ctypes.memmove(*((host, chunk.address) if self._is_download else (chunk.address, host)), len(piece))
 
     def _queue(self, chunk: _Chunk, piece: range) -> None:
         plan, rows = self._plan, self._plan.rows
@@ -202,9 +270,6 @@ class _Copy:
         if rows.length == 1:
             arguments = (*ends, len(piece))
         succeeds(self._state.cu, f"{name}Async", *arguments, chunk.stream)
-
-    def _wait(self, chunk: _Chunk) -> None:
-        succeeds(self._state.cu, "cuStreamSynchronize", chunk.stream)
 
 
 @cache
