@@ -71,8 +71,8 @@ def _ls(arguments: argparse.Namespace) -> None:
             state: dict[str, Any] = {"daemon": connection.process, "standby": connection.standby_process}
             state |= listing(connection)
             if arguments.name is not None:
-                state["entries"] = [connection.describe(checked_name(arguments.name))]
-                del state["entries"][0]["id"]
+                connection.describe(name := checked_name(arguments.name))  # This refuses an unknown name.
+                state["entries"] = [entry for entry in state["entries"] if entry["name"] == name]
             for entry in state["entries"]:
                 if entry.get("is_mapping") and (arguments.tensors or arguments.name):
                     entry["tensors"] = _members(connection, entry)

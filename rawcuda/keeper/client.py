@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
@@ -183,6 +183,8 @@ def attach(
 def _checked_path(path: object) -> Path:
     if not isinstance(path, str | os.PathLike):
         raise ArgumentError(f"a path must be a str or a Path, got {describe(path)}")
-    if "\0" in (text := os.fsdecode(path)) or not text:
-        raise ArgumentError(f"{text!r:.200} is not a valid path")
-    return Path(text)
+    text = os.fsdecode(path)
+    with suppress(UnicodeEncodeError):
+        if text and b"\0" not in os.fsencode(text):
+            return Path(text)
+    raise ArgumentError(f"{text!r:.200} is not a valid path")

@@ -6,14 +6,14 @@ import subprocess
 import sys
 import tempfile
 import textwrap
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
 import pytest
 
 from rawcuda.keeper.connection import listing
-from tests.support import ROOT, environment, eventually, is_running, python
+from tests.support import ROOT, eventually, is_running, python, running_child
 
 RELEASE = "b82b564"
 
@@ -55,18 +55,10 @@ def in_release(script):
     return done.stdout
 
 
-@contextmanager
 def running_release(script):
     """Do as `running_child` does, with the released rawcuda."""
     command = [sys.executable, "-u", "-c", _release_script(script)]
-    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-    with subprocess.Popen(command, env=environment(), cwd=release_folder(), **pipes) as child:
-        child.says = lambda: child.stdout.readline().rstrip("\n")
-        child.go_on = lambda: print(file=child.stdin, flush=True)
-        try:
-            yield child
-        finally:
-            child.kill()
+    return running_child(f"os.chdir({str(release_folder())!r}); os.execv(sys.executable, {command!r})")
 
 
 def _release_script(script):

@@ -275,11 +275,51 @@ def test_other_things_are_refused(keeper, tmp_path):
         (tmp_path / "pipe", rawcuda.ArgumentError, "is no regular file"),
         (tmp_path / "absent", FileNotFoundError, "absent"),
         (5, rawcuda.ArgumentError, "a path must be a str or a Path, got the int 5"),
-        ("", rawcuda.ArgumentError, "'' is not a valid path"),
+        *((text, rawcuda.ArgumentError, "is not a valid path") for text in ("", "a\0", "\ud800")),
     ]:
         with refused(kind, message):
             keeper.load("model", given)
     assert entries(keeper) == []
+
+
+@needs_package("torch")
+@only_cpu
+@pytest.mark.parametrize("is_zip", [False, True])
+def test_a_checkpoint_from_torch_save_is_refused(keeper, path, is_zip):
+    import torch
+
+    torch.save({"w": torch.ones(3)}, path, _use_new_zipfile_serialization=is_zip)
+    with refused(
+        rawcuda.ArgumentError, "a pickle checkpoint, which can run code when it is read. Convert it"
+    ):
+        keeper.load("model", path)
+
+
+def test_ctrl_c_during_a_load_keeps_nothing_and_lets_the_next_one_in(keeper, path, monkeypatch):
+    with monkeypatch.context() as patch, refused(KeyboardInterrupt, ""):
+        patch.setattr(os, "preadv", lambda *_: signal.raise_signal(signal.SIGINT))
+        keeper.load("model", path)
+    assert entries(keeper) == []
+    keeper.load("model", path)
+    assert_holds(keeper.get("model"), {"w": GRID})
+
+
+def test_a_capture_refuses_to_move_a_model_and_goes_on(ctx, keeper, path):
+    keeper.load("model", path)
+    keeper.put("offloaded", GRID)
+    keeper.offload("offloaded")
+    with ctx.capture() as graph:
+        for call in (
+            lambda: keeper.load("other", path),
+            lambda: keeper.save("model", path),
+            lambda: keeper.offload("model"),
+            lambda: keeper.get("offloaded"),
+        ):
+            with refused(rawcuda.CudaError, "capture"):
+                call()
+        (model := keeper.get("model"))["w"].fill(2)
+    graph.launch()
+    assert (model["w"].download() == 2).all()
 
 
 def test_unchanged_files_are_not_read_again(keeper, path, folder, monkeypatch):
@@ -314,7 +354,7 @@ def test_a_file_that_changes_during_the_load_is_not_kept(keeper, path, monkeypat
     monkeypatch.setattr(models, "read_files", change_then_read)
     with refused(rawcuda.KeeperError, "changed while it was being read"):
         keeper.load("model", path)
-    eventually(lambda: keeper.names() == [])
+    assert entries(keeper) == []
 
 
 @pytest.mark.parametrize("leader_is_killed", [False, True])

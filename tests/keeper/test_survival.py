@@ -13,9 +13,10 @@ import pytest
 import rawcuda
 from rawcuda.cli import main
 from rawcuda.keeper.connection import Connection
+from rawcuda.keeper.keeperd import paths
 from tests.keeper import kills
 from tests.keeper.support import descriptor_count, entries, keeper_processes, kill, processes_of, states
-from tests.support import ROOT, eventually, is_running, needs_program, only_cpu, only_linux, refused
+from tests.support import ROOT, eventually, in_child, is_running, needs_program, only_cpu, only_linux, refused
 
 pytestmark = only_linux
 
@@ -241,6 +242,24 @@ def test_a_restart_that_cannot_start_changes_nothing(keeper, monkeypatch, capsys
     assert main(["keep", "restart"]) == 1
     assert "RAWCUDA_KEEPER_QUOTA takes a whole number" in capsys.readouterr().err
     assert (processes_of(keeper), keeper.names()) == (before, ["x"])
+
+
+@only_cpu
+def test_another_user_is_kept_out_after_a_kill_and_a_restart(keeper, keeper_path):
+    if os.geteuid():
+        pytest.skip("needs root, to act as another user")
+    keeper.put("x", ONE)
+    kill(processes_of(keeper)[0])
+    assert main(["keep", "restart"]) == 0
+    printed = in_child(f"""
+        from rawcuda.keeper.keeperd import wire
+        os.setuid(65534)
+        with pytest.raises(PermissionError):
+            wire.Channel().connect({str(keeper_path)!r})
+        (channel := wire.Channel()).connect({paths.abstract_address(keeper_path)!r})
+        print(wire.receive(channel, descriptors := []), descriptors)
+    """)
+    assert printed == "{'error': 'forbidden', 'message': 'this keeper belongs to another user'} []\n"
 
 
 def test_a_restart_starts_a_keeper_if_there_is_none(keeper_path, capsys):
