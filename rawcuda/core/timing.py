@@ -101,6 +101,12 @@ def measure(
             batches, deadline = [], time.monotonic() + _MEASURE_SECONDS
             while len(batches) < _MIN_BATCHES or time.monotonic() < deadline:
                 batches.append(timer.time_batch(calls))
+    if timer.found_no_work:
+        warnings.warn(
+            "the function queued no work on the streams that were timed; pass its stream as stream=",
+            RuntimeWarning,
+            stacklevel=stack_level_of_user(),
+        )
     return _summarize(batches)
 
 
@@ -114,6 +120,7 @@ class _Timer:
         self._delay = self.module.kernels["rawcuda_delay"].prepare(grid=1, block=1, stream=stream)
         self._host_seconds_per_call: float | None = None
         self._late_batches_left = _MAX_LATE_BATCHES
+        self.found_no_work = False
 
     def warm_up(self) -> int:
         """Call the function until the device is warm, and return how many calls a batch should have."""
@@ -146,6 +153,8 @@ class _Timer:
                 host_seconds = time.perf_counter() - began
                 device_ms = end.milliseconds_since(start)
         self._host_seconds_per_call = host_seconds / calls
+        # The events themselves take a microsecond or two, so only a large batch can show that it was empty.
+        self.found_no_work |= device_ms < calls * _MIN_WORK_MS
         # No delay is long enough for a function that waits for the device, so a few failures end the delays.
         self._late_batches_left = self._late_batches_left - 1 if is_late else _MAX_LATE_BATCHES
         return _Batch(calls, device_ms, host_seconds, is_late)
@@ -187,12 +196,6 @@ def _summarize(batches: list[_Batch]) -> Measurement:
     includes_host_time = 2 * len(on_time) < len(batches)
     kept = batches if includes_host_time else on_time
     times = [batch.ms_per_call for batch in kept]
-    if (median := statistics.median(times)) < _MIN_WORK_MS:
-        warnings.warn(
-            "the function queued no work on the streams that were timed; pass its stream as stream=",
-            RuntimeWarning,
-            stacklevel=stack_level_of_user(),
-        )
     mean = statistics.fmean(times, [batch.calls for batch in kept])
     runs = sum(batch.calls for batch in batches)
-    return Measurement(median, mean, min(times), max(times), runs, includes_host_time)
+    return Measurement(statistics.median(times), mean, min(times), max(times), runs, includes_host_time)

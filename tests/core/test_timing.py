@@ -89,7 +89,7 @@ def test_pytorchs_and_cupys_streams(cu):
         with torch.cuda.stream(side):
             assert is_timed(side) and is_timed(ctx.stream) and is_timed(side, stream="current")
         with pytest.warns(RuntimeWarning, match="queued no work"):
-            assert not is_timed(side)
+            rawcuda.measure(lambda: once(spin, 10_000, stream=side), runs=3)
         if find_spec("cupy"):
             import cupy
             with cupy.cuda.Stream(non_blocking=True) as stream:
