@@ -1,4 +1,4 @@
-"""The disk cache of `ctx.compile`. It does not depend on the driver, so most of this uses the CPU driver."""
+"""The disk cache of `ctx.compile`. It does not depend on the driver, so these tests use the CPU driver."""
 
 import errno
 import os
@@ -10,7 +10,7 @@ import pytest
 
 import rawcuda
 from rawcuda.nvrtc import cache, compiler, dependencies
-from tests.support import in_child, needs_package, only_linux, running_child
+from tests.support import in_child, needs_package, only_cpu, only_linux, running_child
 
 pytestmark = needs_package("cuda-bindings")
 
@@ -239,6 +239,7 @@ def test_the_default_folder_is_the_platforms(value_of, monkeypatch, tmp_path):
 
 
 @only_linux
+@only_cpu
 def test_processes_share_an_entry_and_a_hit_does_not_load_nvrtc(cu, compile_cache):
     script = """
         ctx = rawcuda.Context()

@@ -96,16 +96,23 @@ def run_warm_hit() -> Result:
     return _compared(title, "us", {name: value * 1e6 for name, value in seconds.items()})
 
 
+def _seconds_in_new_processes() -> dict[str, float]:
+    return {
+        f"{library}, {case}": float(
+            subprocess.check_output([sys.executable, "-c", _FRESH_PROCESS, library, source, name, *instances])
+        )
+        for case, (source, instances, name) in CASES.items()
+        for library in ("CuPy", "rawcuda")
+    }
+
+
 def run_fresh_hit() -> Result:
     import cupy  # noqa: F401 (Without CuPy, the benchmark is skipped.)
 
-    figures = {}
     with _empty_caches():
-        for case, (source, instances, name) in CASES.items():
-            for library in ("CuPy", "rawcuda"):
-                command = [sys.executable, "-c", _FRESH_PROCESS, library, source, name, *instances]
-                _miss, *hits = (float(subprocess.check_output(command)) for _ in range(FRESH_ROUNDS + 1))
-                figures[f"{library}, {case}"] = statistics.median(hits) * 1e3
+        # The first round fills the caches.
+        _, *rounds = (_seconds_in_new_processes() for _ in range(FRESH_ROUNDS + 1))
+    figures = {name: statistics.median(seconds[name] for seconds in rounds) * 1e3 for name in rounds[0]}
     title = f"From source to a kernel through the disk cache, in a new process, median of {FRESH_ROUNDS}"
     return _compared(title, "ms", figures)
 
