@@ -21,9 +21,10 @@ torch = pytest.importorskip("torch")
 
 
 @pytest.fixture
-def to_device(ctx, on_gpu, monkeypatch):
+def to_device(ctx, on_gpu, monkeypatch, request):
     """A function that copies a tensor to the device."""
     if on_gpu:
+        request.getfixturevalue("torch")  # It tidies up the context that PyTorch leaves current.
         return torch.Tensor.cuda
     PYTORCH.is_bound_by(torch.Tensor)
     monkeypatch.setattr(PYTORCH, "probes", PYTORCH.probes._replace(device="is_meta"))  # False equals 0.

@@ -67,22 +67,23 @@ if status := launch_kernel(packed, function, table_param, None):
 if stream_handle not in busy:
     mark_busy(stream_handle) if library is None else track_current(library, stream_handle)
 """
-_FACTORIES = """
-def make_prepared(config, target, strided, general):
+_PREPARED = """
+def make(config, target, strided, general):
     spare = None
     def launch({parameters}*extra):
         nonlocal spare
-{prepared}
+{body}
     return launch
-
-def make_one_shot(general):
+"""
+_ONE_SHOT = """
+def make(general):
     spare = None
     def launch(
         {parameters}*extra,
         grid=None, block=None, shared_bytes=0, stream=None, elements=None, strided=False, **rare,
     ):
         nonlocal spare
-{one_shot}
+{body}
     return launch
 """
 _ONE_SHOT_OPTIONS = """\
@@ -104,13 +105,13 @@ _FORWARDED = (
 )
 
 _BUFFER = """\
-if (kind := type(a{i})) in BUFFER_TYPES and (held{i} := a{i}._resource.keepalive) is not None and (
+if kind in BUFFER_TYPES and (held{i} := a{i}._resource.keepalive) is not None and (
     a{i}._type_key in type_keys{i} or (strided and a{i}._type_key in strided_type_keys{i})
 ):
     v{i} = a{i}._address{as_bytes}
 """
 _LIBRARY_ARRAY = """\
-elif kind in array_types{n}:
+if kind in array_types{n}:
     if (
         (v{i} := a{i}.{probes.address}) & address_masks{i}_{n}[a{i}.{probes.dtype}]
         or a{i}.{probes.device} != ordinal
@@ -123,9 +124,9 @@ elif kind in array_types{n}:
         library = adapter{n}
     {to_bytes}
 """
-_NULL = "elif a{i} is None:\n    v{i} = {null}\n"
+_NULL = "if a{i} is None:\n    v{i} = {null}\n"
 _PLAIN_NUMBER = (
-    "{keyword} (type(a{i}) is {usual} or type(a{i}) in plain_types{i}){in_range}:\n    v{i} = a{i}\n"
+    "if (type(a{i}) is {usual} or type(a{i}) in plain_types{i}){in_range}:\n    v{i} = a{i}\n"
 )
 _CONVERSION = "held{i} = convert({i}, a{i}, strided)\nv{i} = decode{i}(held{i}.data)[0]\n"
 
@@ -138,21 +139,24 @@ class PythonStubs:
     """Makes the Python stubs of one kernel."""
 
     def __init__(self, launcher: Launcher) -> None:
-        self._launcher = launcher
-        namespace = _namespace(launcher)
-        # This is not cached. Kernels that shared a code object would spoil each other's inline caches.
-        exec(compile(_source(launcher.arguments.slots), "<rawcuda launch>", "exec"), namespace)
-        # If the functions stayed among their globals, they would be a cycle that keeps the module loaded.
-        self._make_prepared = namespace.pop("make_prepared")
-        self._make_one_shot = namespace.pop("make_one_shot")
+        self._launcher, self._namespace = launcher, _namespace(launcher)
+        self._factories: dict[tuple[str, bool], Callable[..., Callable[..., None]]] = {}
 
     def prepared(self, launch: Launch, name: str) -> Callable[..., None]:
-        return self._named(
-            self._make_prepared(launch.config, launch.target, launch.is_strided, launch.run), name
-        )
+        make = self._factory(_PREPARED, expects_libraries=launch.target is None)
+        return self._named(make(launch.config, launch.target, launch.is_strided, launch.run), name)
 
     def one_shot(self, name: str) -> Callable[..., None]:
-        return self._named(self._make_one_shot(self._launcher.launch), name)
+        return self._named(self._factory(_ONE_SHOT, expects_libraries=False)(self._launcher.launch), name)
+
+    def _factory(self, template: str, *, expects_libraries: bool) -> Callable[..., Callable[..., None]]:
+        # Kernels do not share these, because they would spoil each other's inline caches.
+        if (key := (template, expects_libraries)) not in self._factories:
+            source = _source(template, self._launcher.arguments.slots, expects_libraries)
+            # Among its own globals, the function would be a cycle that keeps the module loaded.
+            exec(compile(source, "<rawcuda launch>", "exec"), self._namespace, defined := dict[str, Any]())
+            self._factories[key] = defined["make"]
+        return self._factories[key]
 
     def _named(self, stub: Callable[..., None], name: str) -> Callable[..., None]:
         stub.__name__ = stub.__qualname__ = name
@@ -160,39 +164,39 @@ class PythonStubs:
         return stub
 
 
-def _source(slots: list[Slot]) -> str:
-    indices = range(len(slots))
+def _source(template: str, slots: list[Slot], expects_libraries: bool) -> str:
+    indices, is_one_shot = range(len(slots)), template is _ONE_SHOT
     has_gil = getattr(sys, "_is_gil_enabled", lambda: True)()
-    parts = {
-        "checks": indent(
-            "".join(_checks(index, slot.parameter) for index, slot in enumerate(slots)), " " * 4
-        ),
-        "arguments": "".join(f"a{index}, " for index in indices),
-        "values": "".join(f"v{index}, " for index in indices),
-        "put_back": "spare = taken" if has_gil else "",
-    }
-    return _FACTORIES.format(
-        parameters="".join(f"a{index}=MISSING, " for index in indices) + ("/, " if slots else ""),
-        prepared=indent(_BODY.format(options="", forwarded="", **parts), " " * 8),
-        one_shot=indent(_BODY.format(options=_ONE_SHOT_OPTIONS, forwarded=_FORWARDED, **parts), " " * 8),
+    checks = "".join(_checks(index, slot.parameter, expects_libraries) for index, slot in enumerate(slots))
+    body = _BODY.format(
+        options=_ONE_SHOT_OPTIONS * is_one_shot,
+        forwarded=_FORWARDED * is_one_shot,
+        checks=indent(checks, " " * 4),
+        arguments="".join(f"a{index}, " for index in indices),
+        values="".join(f"v{index}, " for index in indices),
+        put_back="spare = taken" if has_gil else "",
     )
+    parameters = "".join(f"a{index}=MISSING, " for index in indices) + ("/, " if slots else "")
+    return template.format(parameters=parameters, body=indent(body, " " * 8))
 
 
-def _checks(index: int, parameter: Parameter) -> str:
+def _checks(index: int, parameter: Parameter, expects_libraries: bool) -> str:
     """Return the statements that set `v{index}` to the value that is packed for argument `a{index}`."""
-    text, is_bytes = "", parameter.encoding is Encoding.NONE
+    start, branches, is_bytes = "", [], parameter.encoding is Encoding.NONE
     if parameter.takes_pointers:
-        as_bytes = ".to_bytes(8, 'little')" if is_bytes else ""
-        text = _BUFFER.format(i=index, as_bytes=as_bytes)
-        for number, adapter in enumerate(ADAPTERS):
-            text += _LIBRARY_ARRAY.format(
+        start, as_bytes = f"kind = type(a{index})\n", ".to_bytes(8, 'little')" if is_bytes else ""
+        branches = [
+            _LIBRARY_ARRAY.format(
                 i=index,
                 n=number,
                 probes=adapter.probes,
                 or_lazy=f" or a{index}.{adapter.probes.is_lazy}" if adapter.probes.is_lazy else "",
                 to_bytes=f"v{index} = v{index}{as_bytes}" if is_bytes else "",
             )
-        text += _NULL.format(i=index, null=bytes(8) if is_bytes else 0)
+            for number, adapter in enumerate(ADAPTERS)
+        ]
+        branches.insert(len(branches) if expects_libraries else 0, _BUFFER.format(i=index, as_bytes=as_bytes))
+        branches.append(_NULL.format(i=index, null=bytes(8) if is_bytes else 0))
     if not is_bytes:
         # Packing checks most ranges, but not that of a bool, and it turns a huge float into infinity.
         in_range = ""
@@ -201,11 +205,9 @@ def _checks(index: int, parameter: Parameter) -> str:
         elif parameter.encoding is Encoding.FLOAT and parameter.nbytes == 4:
             in_range = f" and -3.4e38 < float(a{index}) < 3.4e38"
         usual = "float" if parameter.encoding is Encoding.FLOAT else "int"
-        text += _PLAIN_NUMBER.format(
-            keyword="elif" if text else "if", i=index, usual=usual, in_range=in_range
-        )
+        branches.append(_PLAIN_NUMBER.format(i=index, usual=usual, in_range=in_range))
     conversion = _CONVERSION.format(i=index)
-    return f"{text}else:\n{indent(conversion, ' ' * 4)}" if text else conversion
+    return f"{start}{'el'.join(branches)}else:\n{indent(conversion, ' ' * 4)}" if branches else conversion
 
 
 def _struct_code(parameter: Parameter) -> str:
