@@ -192,17 +192,17 @@ def view_at(memory: Allocation, address: int, target: Kind | None, wants_row: bo
 
 def tree_layout_of(tree: Tree) -> TreeLayout:
     """Return the layout of the whole block that a tree, or a view of one, lies in."""
-    return tree._tree_layout  # noqa: SLF001, RUF100
+    return tree._tree_layout  # noqa: SLF001
 
 
 def node_of(tree: Tree) -> Node:
     """Return the node that a tree, or a view of one, starts at."""
-    return tree._node  # noqa: SLF001, RUF100
+    return tree._node  # noqa: SLF001
 
 
 def path_of(tree: Tree) -> str:
     """Return the path by which a view was reached, such as "root[3].next"."""
-    return tree._path  # noqa: SLF001, RUF100
+    return tree._path  # noqa: SLF001
 
 
 def _contents_of(memory: Allocation) -> _TreeContents:
