@@ -18,7 +18,6 @@ from tests.support import (
     in_child,
     is_allocated,
     load,
-    needs_package,
     once,
     only_cpu,
     only_gpu,
@@ -181,10 +180,7 @@ def test_put_comes_after_work_on_other_streams(ctx, keeper, latch, source):
 
 
 @only_gpu
-@needs_package("torch")
-def test_put_comes_after_the_work_of_the_arrays_own_library(keeper):
-    import torch
-
+def test_put_comes_after_the_work_of_the_arrays_own_library(keeper, torch):
     with torch.cuda.stream(torch.cuda.Stream()):
         tensor = torch.zeros(4, device="cuda")
         tensor += 4  # Loading this kernel later could wait for the device.

@@ -18,7 +18,7 @@ from rawcuda.keeper import offloading
 from rawcuda.keeper.connection import Connection
 from tests.keeper.support import descriptor_count, entries, started, states
 from tests.keeper.test_entries import ARRAYS, GRID
-from tests.support import in_child, load, needs_package, once, only_cpu, only_linux, refused, running_child
+from tests.support import in_child, load, once, only_cpu, only_linux, refused, running_child
 
 pytestmark = only_linux
 
@@ -135,11 +135,8 @@ def test_ten_thousand_names_fit_in_little_more_than_their_data(ctx, keeper):
     np.testing.assert_array_equal(ctx.lookup(last.address).download().view(np.int32), rows.ravel())
 
 
-@needs_package("torch")
 @pytest.mark.parametrize("read_only", [False, True])
-def test_a_state_dict_goes_there_and_back_without_a_copy(keeper, on_gpu, read_only):
-    import torch
-
+def test_a_state_dict_goes_there_and_back_without_a_copy(keeper, torch, on_gpu, read_only):
     def make(device):
         with torch.device(device):
             layers = torch.nn.Embedding(50, 16), torch.nn.BatchNorm1d(16), torch.nn.Linear(16, 50)

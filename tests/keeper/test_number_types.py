@@ -9,7 +9,7 @@ import pytest
 import rawcuda
 from rawcuda.core.types.dtypes import NARROW_FLOATS
 from tests.keeper.support import entries, in_release
-from tests.support import needs_package, only_linux, refused
+from tests.support import only_linux, refused
 
 pytestmark = only_linux
 
@@ -31,21 +31,15 @@ def test_both_spellings_of_a_narrow_float_are_one_type(ctx, keeper, name):
             assert row.download().view(array.dtype).tolist() == VALUES[1]
 
 
-@needs_package("torch")
 @pytest.mark.parametrize("name", ["float32", "bfloat16", "float8_e4m3fn", "float8_e5m2"])
-def test_a_host_tensor_is_kept_with_its_values(keeper, name):
-    import torch
-
+def test_a_host_tensor_is_kept_with_its_values(keeper, torch, name):
     parameter = torch.nn.Parameter(torch.tensor(VALUES).to(getattr(torch, name)))
     keeper.put("transposed", parameter.T)
     back = torch.from_dlpack(keeper.get("transposed")).cpu()
     assert (back.dtype, back.float().T.tolist()) == (parameter.dtype, VALUES)
 
 
-@needs_package("torch")
-def test_a_tensor_arrives_with_its_meaning_or_is_refused(keeper):
-    import torch
-
+def test_a_tensor_arrives_with_its_meaning_or_is_refused(keeper, torch):
     keeper.put("negated", torch.tensor([1 + 2j]).conj().imag)
     assert keeper.get("negated").download().tolist() == [-2]
     with pytest.warns(UserWarning, match="prototype"):

@@ -17,7 +17,7 @@ from rawcuda.core.extension import CHUNK_BYTES
 from rawcuda.keeper import file_copy, models
 from tests.keeper.support import descriptor_count, entries, started, states
 from tests.keeper.test_mappings import assert_holds
-from tests.support import eventually, needs_package, only_cpu, only_linux, refused, running_child
+from tests.support import eventually, only_cpu, only_linux, refused, running_child
 
 safetensors = pytest.importorskip("safetensors")
 library = pytest.importorskip("safetensors.numpy")
@@ -58,9 +58,7 @@ def as_the_library_reads(path):
     return dict(safetensors.deserialize(path.read_bytes()))
 
 
-@needs_package("torch")
-def test_every_dtype_of_pytorch_goes_there_and_back(keeper, tmp_path):
-    import torch
+def test_every_dtype_of_pytorch_goes_there_and_back(keeper, torch, tmp_path):
     from safetensors.torch import save_file
 
     names = (
@@ -282,12 +280,9 @@ def test_other_things_are_refused(keeper, tmp_path):
     assert entries(keeper) == []
 
 
-@needs_package("torch")
 @only_cpu
 @pytest.mark.parametrize("is_zip", [False, True])
-def test_a_checkpoint_from_torch_save_is_refused(keeper, path, is_zip):
-    import torch
-
+def test_a_checkpoint_from_torch_save_is_refused(keeper, torch, path, is_zip):
     torch.save({"w": torch.ones(3)}, path, _use_new_zipfile_serialization=is_zip)
     with refused(
         rawcuda.ArgumentError, "a pickle checkpoint, which can run code when it is read. Convert it"

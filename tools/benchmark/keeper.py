@@ -129,7 +129,7 @@ def run_load() -> Result:
             Target("the same for a process's first load", theirs / first, 0.2),
         ]
         notes = [f"offload moved {offload:.1f} GB/s, and the next get {back:.1f} GB/s, in one run each"]
-        title = f"Loading 4 GiB of safetensors from the page cache, median of {LOAD_ROUNDS}"
+        title = f"Loading {LOAD_BYTES >> 30} GiB of safetensors from the page cache, median of {LOAD_ROUNDS}"
         return Result(title, "GB/s", figures, targets, notes)
 
 
