@@ -35,9 +35,10 @@ def export_keepalive(allocation: Allocation) -> object:
     That holds even if they are closed. Once the object is dropped, they are released only after all work in
     the context, because the borrower has streams of its own.
     """
-    with allocation.activated():
-        allocation.source.expose()
-        return Resource(allocation.state, "an export", needs=allocation.require_keepalive()).acquire_lease()
+    keepalive = allocation.require_keepalive()
+    allocation.state.require_alive(allocation)
+    allocation.source.expose()
+    return Resource(allocation.state, "an export", needs=keepalive).acquire_lease()
 
 
 def host_array(allocation: Allocation, region: Region, host_address: int, backing: object = None) -> Array:
@@ -130,6 +131,8 @@ def make_capsule(
 
 def _refuse_reversed_for_pytorch(layout: Layout) -> None:
     """PyTorch aborts the process when it is given a negative stride. Other consumers take one."""
+    if min(layout.strides, default=0) >= 0:
+        return
     if any(stride < 0 and length > 1 for length, stride in zip(layout.shape, layout.strides, strict=True)):
         *_, outermost = our_frames()
         consumer = outermost.f_back.f_globals.get("__name__", "") if outermost.f_back else ""

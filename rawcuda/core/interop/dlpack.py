@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 from ctypes import POINTER, c_int32, c_int64, c_uint8, c_uint16, c_uint32, c_uint64, c_void_p
+from functools import lru_cache
 
 import numpy as np
 
@@ -96,6 +97,7 @@ def dtype_of(tensor: Tensor) -> DType:
     )
 
 
+@lru_cache(maxsize=256)
 def narrow_float_code(dtype: DType) -> int | None:
     """Return DLPack's type code for a narrow float in either spelling, or None for any other dtype."""
     name = narrow_float_name(dtype)
