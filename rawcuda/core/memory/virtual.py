@@ -26,14 +26,16 @@ def granularity(device: Device, *, shareable: bool = False) -> int:
         what = "share memory by file descriptor" if shareable else "map virtual memory"
         raise DriverError(f"{device.name} cannot {what} with this driver")
     minimum = raw.CU_MEM_ALLOC_GRANULARITY_MINIMUM
-    api_of(device).cuMemGetAllocationGranularity(found := c_size_t(), _properties(device, shareable), minimum)
+    api_of(device).cuMemGetAllocationGranularity(
+        found := c_size_t(), properties_for(device, shareable=shareable), minimum
+    )
     return found.value
 
 
 def create(device: Device, nbytes: int, *, shareable: bool = False) -> int:
     """Allocate physical memory, and return its handle."""
     api_of(device).cuMemCreate(
-        handle := raw.CUmemGenericAllocationHandle(), nbytes, _properties(device, shareable), 0
+        handle := raw.CUmemGenericAllocationHandle(), nbytes, properties_for(device, shareable=shareable), 0
     )
     return handle.value
 
@@ -90,10 +92,7 @@ class Mapping:
             undo.pop_all()
 
     def grant_access(self, device: Device) -> None:
-        flags = (
-            raw.CU_MEM_ACCESS_FLAGS_PROT_READ if self.read_only else raw.CU_MEM_ACCESS_FLAGS_PROT_READWRITE
-        )
-        self._cu.cuMemSetAccess(self.address, self.nbytes, raw.CUmemAccessDesc(location_of(device), flags), 1)
+        self._cu.cuMemSetAccess(self.address, self.nbytes, grant_for(device, read_only=self.read_only), 1)
 
     def unmap(self) -> None:
         """Unmap the memory, but keep its addresses reserved."""
@@ -126,7 +125,14 @@ def location_of(device: Device) -> raw.CUmemLocation:
     return raw.CUmemLocation(raw.CU_MEM_LOCATION_TYPE_DEVICE, device.handle)
 
 
-def _properties(device: Device, shareable: bool) -> raw.CUmemAllocationProp:
+def grant_for(device: Device, *, read_only: bool = False) -> raw.CUmemAccessDesc:
+    """Return what cuMemSetAccess needs to let a device use mapped memory."""
+    flags = raw.CU_MEM_ACCESS_FLAGS_PROT_READ if read_only else raw.CU_MEM_ACCESS_FLAGS_PROT_READWRITE
+    return raw.CUmemAccessDesc(location_of(device), flags)
+
+
+def properties_for(device: Device, *, shareable: bool = False) -> raw.CUmemAllocationProp:
+    """Return what cuMemCreate needs to know about memory on a device."""
     return raw.CUmemAllocationProp(
         type=raw.CU_MEM_ALLOCATION_TYPE_PINNED,
         requestedHandleTypes=_DESCRIPTOR if shareable else raw.CU_MEM_HANDLE_TYPE_NONE,
