@@ -116,6 +116,12 @@ def allocate_managed(context: Resource, layout: Layout) -> Allocation:
         return Allocation(context, address.value, layout, ManagedMemory(context.state, address.value))
 
 
+def require_managed(allocation: Allocation, label: str) -> None:
+    """Raise ArgumentError unless an allocation is in managed memory, whoever allocated that."""
+    if memory_kind(allocation.state.cu, allocation.address) != "managed":
+        raise ArgumentError(f"{label} is not managed memory, which comes from ctx.alloc_managed")
+
+
 def prefetch(job: Submission, extent: range, to_host: bool) -> None:
     """Queue the move of some managed memory. This is only a hint, so it is left out where it cannot work."""
     state = job.state
