@@ -10,6 +10,7 @@ from rawcuda import raw
 from rawcuda.cpu.calls.allocations import find_region
 from rawcuda.cpu.calls.devices import MAX_PITCH
 from rawcuda.cpu.calls.table import IMPLEMENTED, Out, call
+from rawcuda.cpu.calls.textures import Array
 from rawcuda.cpu.calls.virtual import find_run_of_mappings
 from rawcuda.cpu.memory import DEVICE_ADDRESSES, Lanes, Region, host_bytes
 from rawcuda.cpu.status import require
@@ -60,9 +61,7 @@ class _Rectangle(NamedTuple):
 def _rectangle(system: System, operand: _Operand, width: int, height: int, *, writes: bool) -> _Rectangle:
     """Check that an operand is in memory that a copy may use, and return its bytes."""
     require(
-        operand.memory_type in (_HOST, _DEVICE, _EITHER),
-        "the CPU driver does not support CUDA arrays",
-        raw.CUDA_ERROR_NOT_SUPPORTED,
+        operand.memory_type in (_HOST, _DEVICE, _EITHER), f"there is no memory type {operand.memory_type}"
     )
     require(
         height == 1 or width <= operand.pitch <= MAX_PITCH,
@@ -128,23 +127,57 @@ def cuMemcpy2DAsync(system: System, description: Out, stream: int | None) -> Non
     """Copy what a CUDA_MEMCPY2D describes, or a CUDA_MEMCPY3D, one plane at a time."""
     require(description)
     box = description[0]
+    depth = getattr(box, "Depth", 1)
 
     def operand(prefix: str, plane: int) -> _Operand:
         memory_type, x, y, z, pitch, height = (
             getattr(box, prefix + name, 0) for name in ("MemoryType", "XInBytes", "Y", "Z", "Pitch", "Height")
         )
         require(memory_type, f"{prefix}MemoryType is not set")
+        if memory_type == raw.CU_MEMORYTYPE_ARRAY:
+            texels = system.find(getattr(box, prefix + "Array").value or 0, Array).texels
+            _, rows, planes = texels.extent
+            fits = x + box.WidthInBytes <= texels.row_bytes and y + box.Height <= rows and z + depth <= planes
+            require(fits, f"the copy does not fit in {prefix}Array")
+            return _Operand(_DEVICE, texels.address_of(x, y, z + plane), texels.pitch)
         require(not plane or height >= box.Height, f"{prefix}Height is less than Height")
         start = getattr(box, prefix + ("Host" if memory_type == _HOST else "Device")) or 0
         return _Operand(memory_type, start + ((z + plane) * height + y) * pitch + x, pitch)
 
-    for plane in range(getattr(box, "Depth", 1)):
+    for plane in range(depth):
         _copy(system, operand("dst", plane), operand("src", plane), box.WidthInBytes, box.Height, stream)
 
 
 @call()
 def cuMemcpy2D(system: System, description: Out) -> None:
     cuMemcpy2DAsync(system, description, None)
+
+
+@call()
+def cuMemcpyBatchAsync(
+    system: System,
+    targets: Out,
+    sources: Out,
+    sizes: Out,
+    count: int,
+    attributes: Out,
+    first_copies: Out,
+    attribute_count: int,
+    stream: int,
+) -> None:
+    """Queue the copies last to first. Their order is not defined, and this exposes code that expects one."""
+    require(not system.stream(stream).is_default, "a batch cannot go to the default stream")
+    system.stream(stream).require_not_capturing()
+    require(targets and sources and sizes and attributes and first_copies and 0 < attribute_count <= count)
+    require(all(each.srcAccessOrder for each in attributes[:attribute_count]), "srcAccessOrder is not set")
+    for to, source, nbytes in reversed([*zip(targets[:count], sources[:count], sizes[:count], strict=True)]):
+        _copy(system, _Operand(_EITHER, to), _Operand(_EITHER, source), nbytes, 1, stream)
+
+
+@call()
+def cuMemcpyBatchAsync_v12080(system: System, *arguments: Out) -> None:
+    *batch, _failed_index, stream = arguments
+    cuMemcpyBatchAsync(system, *batch, stream)
 
 
 IMPLEMENTED["cuMemcpy2DUnaligned"] = IMPLEMENTED["cuMemcpy3D"] = IMPLEMENTED["cuMemcpy2D"]
