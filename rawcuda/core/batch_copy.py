@@ -8,17 +8,16 @@ from ctypes import POINTER, c_size_t
 import numpy as np
 
 from rawcuda import raw
-from rawcuda.core.buffer import Buffer
-from rawcuda.core.interop.array_import import read_array, use_library_arrays
 from rawcuda.core.lifetime.context_state import ContextState
 from rawcuda.core.lifetime.resource import Resource
+from rawcuda.core.lifetime.synchronize import order_after
+from rawcuda.core.operands import Operands
 from rawcuda.core.ordering.streams import StreamLike, resolve_stream
 from rawcuda.core.ordering.submission import Submission
 from rawcuda.core.transfer import copy
 from rawcuda.core.types.dtypes import Array, is_same_type
 from rawcuda.core.types.layout import Layout, Region
-from rawcuda.core.types.location import is_foreign_array, is_host_tensor
-from rawcuda.core.types.numbers import ConversionError
+from rawcuda.core.types.numbers import ConversionError, error_prefix
 from rawcuda.errors import ArgumentError
 from rawcuda.text import counted, describe
 
@@ -32,34 +31,20 @@ def copy_batch(context: Resource, targets: object, sources: object, stream: Stre
         )
     with Submission(resolve_stream(context, stream, [*to_arrays, *from_arrays]), context) as job:
         job.resources.clear()  # A graph needs to keep only the arrays.
-        to_regions = _regions(job, "targets", to_arrays, writes=True)
-        from_regions = _regions(job, "sources", from_arrays, writes=False)
+        operands = Operands(job)
+        to_regions = _regions(operands, "targets", to_arrays, writes=True)
+        from_regions = _regions(operands, "sources", from_arrays, writes=False)
         table = _table_of(to_regions, from_regions)
-        if table is not None and _can_batch(job) and not _has_overlap(table):
-            _queue_batch(job, table)
-        else:
+        with error_prefix("copy_batch"):
+            operands.secure()
+        if table is None or _has_overlap(table):
             for target, source in zip(to_regions, from_regions, strict=True):
                 copy.copy(job.state, target, source, job.stream)
-
-
-def operand_region(job: Submission, array: object, *, writes: bool) -> Region:
-    """Return the region of a buffer or of another library's array, and keep it valid for the job's work."""
-    if isinstance(array, Buffer):
-        array._check_context(job.state)
-        job.use(array._resource)
-        region, is_read_only = array._region, array._resource.read_only
-    elif is_foreign_array(array) or is_host_tensor(array):
-        found = read_array(job, array)
-        if found.adapter:
-            use_library_arrays(job, found.adapter, [array])
-        else:
-            job.held.append(found.owner)
-        region, is_read_only = found.region, found.read_only
-    else:
-        raise ConversionError(f"takes a device array or a pinned one, got {describe(array)}")
-    if writes and is_read_only:
-        raise ConversionError(f"got a read-only array ({region.layout})")
-    return region
+        elif table.size and not job.is_captured and job.state.part(_driver_has_batches):
+            _queue_batch(job.state, table, job.stream)
+        else:  # A graph cannot record a batch.
+            for to, start, nbytes in table.T.tolist():
+                job.state.cu.cuMemcpyDtoDAsync(to, start, nbytes, job.stream)
 
 
 def _listed(name: str, arrays: object) -> list[object]:
@@ -68,11 +53,11 @@ def _listed(name: str, arrays: object) -> list[object]:
     return list(arrays)
 
 
-def _regions(job: Submission, name: str, arrays: list[object], *, writes: bool) -> list[Region]:
+def _regions(operands: Operands, name: str, arrays: list[object], *, writes: bool) -> list[Region]:
     regions = []
     try:
         for array in arrays:
-            regions.append(operand_region(job, array, writes=writes))
+            regions.append(operands.add(array, writes=writes))
     except ConversionError as error:
         raise ArgumentError(f"copy_batch: {name}[{len(regions)}] {error}") from None
     return regions
@@ -104,12 +89,6 @@ def _run_bytes(target: Layout, source: Layout, index: int) -> int | None:
     return target.nbytes if is_one_run else None
 
 
-def _can_batch(job: Submission) -> bool:
-    """The driver has had batches since CUDA 12.8. Neither a graph nor the default stream takes them."""
-    is_plain_stream = not job.is_captured and job.stream != raw.CU_STREAM_LEGACY
-    return is_plain_stream and job.state.part(_driver_has_batches)
-
-
 def _driver_has_batches(state: ContextState) -> bool:
     return state.cu.supports("cuMemcpyBatchAsync_v12080")
 
@@ -124,10 +103,15 @@ def _has_overlap(table: Array) -> bool:
     return bool((ends.searchsorted(sources, "right") != starts.searchsorted(sources + sizes)).any())
 
 
-def _queue_batch(job: Submission, table: Array) -> None:
-    if count := table.shape[1]:
-        rows = (row.ctypes.data_as(POINTER(c_size_t)) for row in table)
-        attributes = raw.CUmemcpyAttributes(raw.CU_MEMCPY_SRC_ACCESS_ORDER_STREAM)
-        job.state.cu.cuMemcpyBatchAsync_v12080(
-            *rows, count, attributes, c_size_t(0), 1, c_size_t(), job.stream
-        )
+def _queue_batch(state: ContextState, table: Array, stream: int) -> None:
+    if stream == raw.CU_STREAM_LEGACY:
+        # The default stream takes no batch. It waits for the context's own stream, which takes its place.
+        order_after(state.cu, state.streams.own, [stream])
+        _queue_batch(state, table, state.streams.own)
+        order_after(state.cu, stream, [state.streams.own])
+        return
+    targets, sources, sizes = (row.ctypes.data_as(POINTER(c_size_t)) for row in table)
+    attributes = raw.CUmemcpyAttributes(raw.CU_MEMCPY_SRC_ACCESS_ORDER_STREAM)
+    state.cu.cuMemcpyBatchAsync_v12080(
+        targets, sources, sizes, table.shape[1], attributes, c_size_t(0), 1, c_size_t(), stream
+    )

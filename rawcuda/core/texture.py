@@ -9,7 +9,6 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from rawcuda import raw
-from rawcuda.core.batch_copy import operand_region
 from rawcuda.core.buffer import Buffer, as_buffer
 from rawcuda.core.interop.kernel_argument import KernelArgument, PackedArgument, ParameterSlot
 from rawcuda.core.launch.parameters import Integer, Opaque
@@ -18,6 +17,7 @@ from rawcuda.core.lifetime.context_state import ContextState
 from rawcuda.core.lifetime.resource import Resource
 from rawcuda.core.memory.allocation import Allocation
 from rawcuda.core.memory.cuda_array import CudaArray, check_limits
+from rawcuda.core.operands import Operands
 from rawcuda.core.ordering.streams import StreamLike, resolve_stream
 from rawcuda.core.ordering.submission import Submission
 from rawcuda.core.transfer import array_copy
@@ -39,6 +39,7 @@ class _TexelObject(Closeable[Resource], KernelArgument):
     """What a texture and a surface share. Each is a handle for kernels, which keeps some memory alive."""
 
     __slots__ = ("_argument", "_texels")
+    _texels: Texels
     _kind: str
     # To the compiler both kinds of handle are `unsigned long long`. Only stated types can tell them apart.
     _other_types: tuple[str, ...]
@@ -155,7 +156,9 @@ class Surface(_TexelObject):
 
     def _copy(self, other: object, stream: StreamLike, *, is_write: bool) -> None:
         with Submission(resolve_stream(self._resource, stream, [other]), self._resource) as job:
-            region = operand_region(job, other, writes=not is_write)
+            operands = Operands(job)
+            region = operands.add(other, writes=not is_write)
+            operands.secure()
             array_copy.queue_with_device(job, self._array, region, is_write=is_write)
 
 

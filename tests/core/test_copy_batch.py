@@ -52,6 +52,12 @@ def test_the_result_is_that_of_a_loop(ctx, copies):
         np.testing.assert_array_equal(buffer.download(), expected)
 
 
+def test_the_default_stream_takes_a_batch_too(ctx):
+    targets, sources = blocks(ctx)
+    ctx.copy_batch(targets, sources, stream=ctx.wrap_stream(0))
+    assert_copied(targets)
+
+
 def test_the_order_of_axes_is_respected(ctx):
     data = np.arange(6.0).reshape(2, 3)
     targets = [ctx.alloc((2, 3), float, order=order) for order in "CF"]
@@ -93,6 +99,8 @@ def test_pytorch_tensors(ctx, torch, stream, is_on_side_stream):
         ctx.copy_batch([target[3], target[0], host], [source[0] * 2, source[1], source[2]], stream=stream)
         ctx.synchronize()
         assert (target[:, 1].tolist(), host[1].item()) == ([11, 0, 0, 2], 21)
+        with refused(rawcuda.ArgumentError, "sources[0] got a Tensor that is lazily negated"):
+            ctx.copy_batch([target[0]], [torch._neg_view(source[0])], stream=stream)
 
 
 def test_a_mistake_is_named_and_nothing_is_copied(ctx, other_ctx):

@@ -249,6 +249,15 @@ def test_closing_and_dropping(ctx, reservation):
     assert not is_allocated(address)
 
 
+def test_thousands_of_mappings_are_let_go_without_recursion():
+    with rawcuda.Context(driver=CpuDriver()) as ctx:
+        free, reservation = ctx.free_bytes(), ctx.reserve((3000, virtual.granularity(ctx.device)), np.uint8)
+        for rows in range(3000):
+            reservation.resize(rows)
+        reservation.resize(0)
+        assert (reservation.mapped_bytes, ctx.free_bytes()) == (0, free)
+
+
 def test_another_device_keeps_its_access_as_it_grows():
     driver = CpuDriver(devices=2)
     with rawcuda.Context(0, driver=driver) as home, rawcuda.Context(1, driver=driver) as peer:

@@ -46,9 +46,7 @@ def _processor(state: ContextState, option: str, place: object) -> int:
     if not isinstance(place, Device) or api_of(place) is not state.cu:
         raise ArgumentError(f"{option} takes 'host', 'device' or a Device of this driver, got {place!r:.60}")
     if not _takes_advice(place):
-        raise DriverError(
-            f"{option} needs a device with concurrent managed access, which {place.name} lacks"
-        )
+        raise DriverError(f"{option} needs a device with concurrent managed access, which {place.name} lacks")
     return place.handle
 
 

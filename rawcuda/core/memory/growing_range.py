@@ -59,9 +59,8 @@ class GrowingRange:
             self._map_up_to(self._rounded(nbytes))
         count, claims = bisect.bisect_left(self._ends, nbytes), self._claims
         held = min(count, len(claims))
-        while held and (lease := claims[held - 1].lease()) is None:
+        while (last := claims[held - 1].lease() if held else base) is None:
             held -= 1
-        last = lease if held and lease else base
         for index in range(held, count):
             claim, size = _Claim(), self._ends[index + 1] - self._ends[index]
             unmap = partial(self._unmap_unclaimed, index, claim)

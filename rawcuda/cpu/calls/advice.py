@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ctypes
 import mmap
 import weakref
 from collections import defaultdict
@@ -12,7 +11,7 @@ import numpy as np
 from rawcuda import raw
 from rawcuda.cpu.calls.allocations import find_region
 from rawcuda.cpu.calls.table import call
-from rawcuda.cpu.memory import Lanes, Region
+from rawcuda.cpu.memory import Lanes, Region, host_bytes
 from rawcuda.cpu.status import require
 from rawcuda.cpu.system import System
 
@@ -61,7 +60,7 @@ def cuMemRangeGetAttribute(
     require(data and count and not rest and (count == 1 or attribute == _ACCESSED_BY))
     rows = np.flatnonzero(_flags_of(system, address, nbytes, attribute).all(axis=1))
     answer = [int(len(rows) > 0)] if attribute == _READ_MOSTLY else (rows + raw.CU_DEVICE_CPU).tolist()
-    (ctypes.c_int * count).from_address(data)[:] = (answer + [raw.CU_DEVICE_INVALID] * count)[:count]
+    host_bytes(data, data_bytes).view(np.int32)[:] = (answer + [raw.CU_DEVICE_INVALID] * count)[:count]
 
 
 def _flags_of(system: System, address: int, nbytes: int, attribute: int) -> Lanes:
