@@ -77,7 +77,7 @@ class _Reserved(Allocation):
     def resize(self, layout: Layout) -> _Rows:
         memory = self.source.memory
         with memory.lock:
-            claim = memory.claim(layout.shape[0] * layout.strides[0], self.acquire_lease())
+            claim = memory.resize(layout.shape[0] * layout.strides[0], self.acquire_lease())
             self._claim, self.layout = claim, layout
             if self.closed_reason:  # Another thread has closed it meanwhile.
                 self._claim = None
@@ -164,11 +164,12 @@ class Reservation(Closeable[_Reserved]):
         whole, layout = self._resource, self._layout_of(rows)
         state, is_shrinking = whole.state, layout.shape < whole.layout.shape
         state.refuse_in_capture("resize a reservation")
-        with whole.activated():
-            try:
-                allocation = whole.resize(layout)
-            except OutOfMemoryError:
-                missing = layout.shape[0] - self.mapped_bytes // layout.strides[0]
+        state.require_alive(whole)
+        try:
+            allocation = whole.resize(layout)
+        except OutOfMemoryError:
+            missing = layout.shape[0] - self.mapped_bytes // layout.strides[0]
+            with whole.activated():
                 allocation = retry_after_oom(state, self._layout_of(missing), partial(whole.resize, layout))
         if is_shrinking and state.garbage:
             collect(state)

@@ -46,7 +46,10 @@ def sample(texture: Texture, fetch: Fetch, coordinates: list[Lanes]) -> Lanes:
     weights = _weights(*fractions)[:, :, None]
     texels = texels.reshape(len(weights), 4, *texels.shape[1:])
     if texels.dtype.kind == "f":
-        return _blend_floats(texels, weights)
+        # A texel has no effect, even if it is a NaN, when the position lies exactly on its neighbour.
+        is_unused = (_corners(len(fractions))[:, :, None] > np.array(fractions)).any(axis=1)
+        used = np.where(is_unused.reshape(weights.shape), texels.dtype.type(-0.0), texels)
+        return _blend_floats(used, weights)
     total = (texels * weights).sum(axis=(0, 1))
     if texture.reads_integers or texels.itemsize == 4:
         return _promoted(texture, ((total + _ONE // 2) >> _WEIGHT_BITS).astype(texels.dtype))
@@ -68,15 +71,15 @@ def _positions(texture: Texture, coordinates: list[Lanes]) -> list[Lanes]:
     for values, length in zip(coordinates, texture.texels.extent, strict=False):
         position = np.nan_to_num(_flushed(values).astype(np.float64)).clip(-_MAX_COORDINATE, _MAX_COORDINATE)
         if texture.is_normalized:
-            steps = 2.0 ** _coordinate_bits(texture, length)
+            steps = 2.0 ** _coordinate_bits(length)
             position = np.floor(position * steps) / steps * length
         positions.append(position)
     return positions
 
 
-def _coordinate_bits(texture: Texture, length: int) -> int:
+def _coordinate_bits(length: int) -> int:
     """Return the fractional bits that are kept of a normalized coordinate."""
-    return max(21, (length - 1).bit_length() + 7)
+    return 21 + (length > 1 << 13) + (length > 1 << 16)
 
 
 def _address_mode(texture: Texture, axis: int) -> int:
@@ -101,12 +104,14 @@ def _texel(texture: Texture, fetch: Fetch, indices: list[Lanes]) -> Lanes:
 
 def _footprint(texture: Texture, fetch: Fetch, positions: list[Lanes]) -> tuple[Lanes, list[Lanes]]:
     """Return the texels around each position, with x changing fastest, and how far it is past the first."""
-    fixed = [np.floor((position - 0.5) * _ONE + 0.5).astype(np.int64) for position in positions]
-    corners = (
-        [(value >> _WEIGHT_BITS) + step for value, step in zip(fixed, reversed(steps), strict=True)]
-        for steps in itertools.product((0, 1), repeat=len(fixed))
-    )
-    return np.array([_texel(texture, fetch, corner) for corner in corners]), [value % _ONE for value in fixed]
+    first, fractions = np.divmod(np.floor((np.array(positions) - 0.5) * _ONE + 0.5).astype(np.int64), _ONE)
+    texels = [_texel(texture, fetch, [*first + steps[:, None]]) for steps in _corners(len(positions))]
+    return np.array(texels), [*fractions]
+
+
+def _corners(dimensions: int) -> Lanes:
+    """Return the steps in x, y and perhaps z from the first texel of a footprint to each of them."""
+    return np.array([*itertools.product((0, 1), repeat=dimensions)])[:, ::-1]
 
 
 def _weights(x: Lanes, y: Lanes, z: Lanes | None = None) -> Lanes:
@@ -127,10 +132,10 @@ def _weights(x: Lanes, y: Lanes, z: Lanes | None = None) -> Lanes:
 def _blend_floats(texels: Lanes, weights: Lanes) -> Lanes:
     """Blend in fixed point, scaled to the largest texel of each plane, and round to the texels' own type."""
     dtype, info = texels.dtype, np.finfo(texels.dtype)
-    # A texel with no weight has no effect, even if it is a NaN. Adding -0.0 changes nothing.
-    values = np.where(weights > 0, _flushed(texels), dtype.type(-0.0)).astype(np.float64)
+    values = _flushed(texels).astype(np.float64)
     step = _last_place(np.abs(values).max(axis=1, keepdims=True), info) / 2**_GUARD_BITS
-    total = (np.trunc(values / step) * step * weights).sum(axis=(0, 1), initial=-0.0) / _ONE
+    terms = np.where(np.isfinite(values), np.trunc(values / step) * step * weights, values)
+    total = terms.sum(axis=(0, 1), initial=-0.0) / _ONE
     step = _last_place(total, info)
     rounded = np.copysign(np.floor(np.abs(total) / step + 0.5) * step, total)
     return _flushed(rounded.astype(dtype)).astype(np.float32)

@@ -99,8 +99,13 @@ def test_pytorch_tensors(ctx, torch, stream, is_on_side_stream):
         ctx.copy_batch([target[3], target[0], host], [source[0] * 2, source[1], source[2]], stream=stream)
         ctx.synchronize()
         assert (target[:, 1].tolist(), host[1].item()) == ([11, 0, 0, 2], 21)
-        with refused(rawcuda.ArgumentError, "sources[0] got a Tensor that is lazily negated"):
-            ctx.copy_batch([target[0]], [torch._neg_view(source[0])], stream=stream)
+
+
+@only_gpu
+def test_a_lazy_tensor_is_refused_even_after_a_plain_one_like_it(ctx, torch):
+    plain = torch.ones(4, device="cuda")
+    with refused(rawcuda.ArgumentError, "sources[0] got a Tensor that is lazily negated"):
+        ctx.copy_batch([plain], [torch._neg_view(plain)])
 
 
 def test_a_mistake_is_named_and_nothing_is_copied(ctx, other_ctx):

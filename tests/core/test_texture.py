@@ -143,11 +143,13 @@ def test_outside_a_surface_kernels_get_zeros_or_the_edge(ctx, kernels, shape, na
     np.testing.assert_array_equal(surface.download().reshape(data.shape), data)
 
 
-@pytest.mark.parametrize(("shape", "size"), [((8,), [8, 1, 1]), ((3, 8), [8, 3, 1]), ((2, 3, 8), [8, 3, 2])])
+@pytest.mark.parametrize(
+    ("shape", "size"), [((8,), [8, 1, 0, 8, 0, 0]), ((3, 8), [8, 3, 0] * 2), ((2, 3, 8), [8, 3, 2] * 2)]
+)
 def test_a_kernel_can_ask_for_the_size(ctx, kernels, shape, size):
-    surface, out = ctx.surface((*shape, 2), np.int16, channels=2), ctx.zeros((2, 3), np.uint32)
+    surface, out = ctx.surface((*shape, 2), np.int16, channels=2), ctx.zeros(6, np.uint32)
     once(kernels["measure"], ctx.texture(surface), surface, out)
-    assert out.download()[:, : len(shape)].tolist() == [size[: len(shape)]] * 2
+    assert out.download().tolist() == size
 
 
 def test_handles_can_go_in_a_table(ctx, kernels):

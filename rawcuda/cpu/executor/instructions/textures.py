@@ -119,7 +119,10 @@ def _query_size(decoder: Decoder) -> Step:
     def step(threads: ActiveThreads) -> None:
         results = np.zeros(len(threads.lanes), np.uint32)
         for found, _, positions in _by_object(threads, read_handle, kind):
-            results[positions] = found.texels.extent[axis]
+            size = found.texels.size
+            # A missing dimension counts as 0, but a texture in a 1-dimensional array has one row.
+            has_one_row = isinstance(found, Texture) and len(size) == 1 and not found.is_linear_memory
+            results[positions] = (*size, int(has_one_row), 0)[axis]
         write(threads, results)
 
     return step
