@@ -171,7 +171,7 @@ def _array_violations(region: Region, tiling: Tiling) -> Iterator[str]:
     address, (shape, strides, dtype, *_) = region
     alignment = max(_ALIGNMENT, tiling.interleave or 0)
     if dtype.itemsize not in _BITS:
-        yield f"an element must have 1, 2, 4 or 8 bytes, and has {dtype.itemsize}; view it as smaller ones"
+        yield f"an element must have 1, 2, 4 or 8 bytes, and has {dtype.itemsize}; use buffer.view"
     if not 1 <= len(shape) <= _MAX_AXES:
         yield f"the buffer must have 1 to {_MAX_AXES} axes, and has {len(shape)}"
     if tiling.interleave and len(shape) < 3:

@@ -133,7 +133,7 @@ def _blend_floats(texels: Lanes, weights: Lanes) -> Lanes:
     """Blend in fixed point, scaled to the largest texel of each plane, and round to the texels' own type."""
     dtype, info = texels.dtype, np.finfo(texels.dtype)
     values = _flushed(texels).astype(np.float64)
-    step = _last_place(np.abs(values).max(axis=1, keepdims=True), info) / 2**_GUARD_BITS
+    step = _last_place(np.abs(values * (weights > 0)).max(axis=1, keepdims=True), info) / 2**_GUARD_BITS
     terms = np.where(np.isfinite(values), np.trunc(values / step) * step * weights, values)
     total = terms.sum(axis=(0, 1), initial=-0.0) / _ONE
     step = _last_place(total, info)

@@ -225,10 +225,17 @@ def test_lookup_and_explain_know_it(ctx, granule):
     longer = reservation.resize(3)
     reservation.resize(2)
     assert [len(ctx.lookup(longer[row].address)) for row in range(3)] == [2, 2, 3]
+    longer.close()
     unused = early.address + 500 * granule
     assert rawcuda.explain(unused, ctx).kind == "past_end"
     with refused(rawcuda.AddressError, f"past the end of a reservation for uint8[1000, {granule}]"):
         ctx.lookup(unused)
+
+
+def test_explain_knows_the_mapped_bytes_after_the_last_row(ctx):
+    address = (reservation := ctx.reserve(1 << 20, np.uint8)).resize(10).address + 20
+    assert "10 bytes past the end of a reservation for uint8[1048576]" in rawcuda.explain(address, ctx).text
+    reservation.close()
 
 
 def test_closing_and_dropping(ctx, reservation):

@@ -141,7 +141,7 @@ class GrowingRange:
 
     def _unmap_unused(self, index: int, watch: weakref.ref[_MappingLease]) -> None:
         with self.lock:
-            # A newer lease of the mapping may have work that nothing has waited for, even if it has ended too.
+            # A newer lease of the mapping may have work that nothing has waited for, even if it has ended.
             if index < len(self._leases) and self._leases[index] is watch:
                 self._unmap_after(index)
 
