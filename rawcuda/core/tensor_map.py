@@ -147,7 +147,7 @@ def violations(region: Region, tiling: Tiling, max_box_bytes: int) -> Iterator[s
     yield from _array_violations(region, tiling)
     yield from _box_violations(region.layout, tiling)
     if (nbytes := tiling.box_bytes(region.layout.dtype.itemsize)) > max_box_bytes:
-        yield f"a box must fit in the {max_box_bytes:,} bytes of shared memory, and {tiling.box} is {nbytes:,}"
+        yield f"a box must fit in {max_box_bytes:,} bytes of shared memory, and {tiling.box} is {nbytes:,}"
     if tiling.fill == "nan" and dtype_name(region.layout.dtype) not in _FLOAT_TYPES:
         yield f'fill="nan" needs one of the dtypes {", ".join(_FLOAT_TYPES)}'
 
