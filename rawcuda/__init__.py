@@ -48,6 +48,10 @@ _LATE = {
     "KeptMapping": "keeper.mapping",
     "Measurement": "core.timing",
     "Pool": "core.pool",
+    "Reservation": "core.reservation",
+    "Surface": "core.texture",
+    "TensorMap": "core.tensor_map",
+    "Texture": "core.texture",
     "compile_ptx": "nvrtc",
     "debug": "debug",
     "diagram": "debug.diagrams",
@@ -59,6 +63,9 @@ if TYPE_CHECKING:
     from rawcuda import debug
     from rawcuda.core.graph import CapturedLaunch, Graph
     from rawcuda.core.pool import Pool
+    from rawcuda.core.reservation import Reservation
+    from rawcuda.core.tensor_map import TensorMap
+    from rawcuda.core.texture import Surface, Texture
     from rawcuda.core.timing import Measurement, measure
     from rawcuda.debug.diagrams import diagram
     from rawcuda.debug.explanation import explain
@@ -111,11 +118,15 @@ __all__ = [
     "Order",
     "OutOfMemoryError",
     "Pool",
+    "Reservation",
     "Resident",
     "ShapeLike",
     "Stream",
     "StreamLike",
+    "Surface",
     "SymbolError",
+    "TensorMap",
+    "Texture",
     "WaitTimeoutError",
     "compile_ptx",
     "debug",

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from functools import partial
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import TYPE_CHECKING, Any, Literal, NoReturn
 
 import numpy as np
 
@@ -16,7 +16,6 @@ from rawcuda.core.lifetime.lease import Lease
 from rawcuda.core.lifetime.resource import Resource
 from rawcuda.core.memory.allocation import Allocation, type_key_for
 from rawcuda.core.memory.device_memory import allocate
-from rawcuda.core.memory.pointer_queries import memory_kind
 from rawcuda.core.ordering.streams import StreamLike, resolve_stream
 from rawcuda.core.ordering.submission import Submission
 from rawcuda.core.transfer import copy, host_source, small_copy
@@ -31,6 +30,8 @@ from rawcuda.text import describe
 
 if TYPE_CHECKING:
     from numpy.typing import DTypeLike
+
+    from rawcuda.core.tensor_map import TensorMap
 
 
 # These are `Buffer` and its subclasses. A launch stub tests this set, which is faster than `isinstance`.
@@ -192,14 +193,54 @@ class Buffer(Closeable[Allocation], KernelArgument, OwnArray):
 
     def prefetch(self, *, to_host: bool = False, stream: StreamLike = None) -> None:
         """Move managed memory to the device, or to the host, asynchronously."""
-        from rawcuda.core.memory.host_memory import prefetch
+        from rawcuda.core.memory.host_memory import prefetch, require_managed
 
         with self._submission(stream, writes=False) as job:
-            if memory_kind(job.state.cu, self._resource.address) != "managed":
-                raise ArgumentError(
-                    f"{self._label} is not managed memory, which comes from ctx.alloc_managed"
-                )
+            require_managed(self._resource, self._label)
             prefetch(job, self._region.extent, to_host)
+
+    def advise(
+        self,
+        *,
+        read_mostly: bool | None = None,
+        preferred_location: str | Device | Literal[False] | None = None,
+        accessed_by: str | Device | list[str | Device] | None = None,
+    ) -> None:
+        """Tell the driver how managed memory will be used. An option that is None stays as it is.
+
+        With `read_mostly`, each reader gets a copy of a page. Pages stay at `preferred_location` if they can,
+        and False clears that. Those in `accessed_by` keep the pages mapped, wherever they are. A location is
+        "host", "device" or a `Device`.
+        """
+        from rawcuda.core.memory.advice import advise
+        from rawcuda.core.memory.host_memory import require_managed
+
+        with self._activated():
+            require_managed(self._resource, self._label)
+            advise(self._resource.state, self._region.extent, read_mostly, preferred_location, accessed_by)
+
+    def tensor_map(
+        self,
+        box: ShapeLike,
+        *,
+        swizzle: int | None = None,
+        steps: ShapeLike | None = None,
+        interleave: int | None = None,
+        l2_promotion: int | None = None,
+        fill: str = "zero",
+    ) -> TensorMap:
+        """Return the kernel argument with which the tensor memory accelerator copies boxes of this buffer.
+
+        `box` and `steps` count elements, in NumPy's axis order. `swizzle`, `interleave` and `l2_promotion`
+        are in bytes. `fill` is what a box gets outside the buffer, "zero" or "nan".
+        """
+        from rawcuda.core.tensor_map import TensorMap, read_tiling
+
+        self._acquire_lease()
+        tiling = read_tiling(
+            box, steps, interleave=interleave, swizzle=swizzle, l2_promotion=l2_promotion, fill=fill
+        )
+        return TensorMap(self._resource, self._region, tiling)
 
     def ipc_handle(self) -> bytes:
         """Return bytes that another process can give to `ctx.open_ipc`.

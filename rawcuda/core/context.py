@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from ctypes import c_size_t
 from functools import partial
@@ -47,6 +47,8 @@ if TYPE_CHECKING:
 
     from rawcuda.core.graph import Graph
     from rawcuda.core.pool import Pool
+    from rawcuda.core.reservation import Reservation
+    from rawcuda.core.texture import Surface, Texture
 
 
 class _ContextRetain(Resource):
@@ -220,6 +222,50 @@ class BaseContext(Closeable[Resource]):
         from rawcuda.core.pool import Pool
 
         return Pool(self._resource, stream, keep_bytes)
+
+    def reserve(self, max_shape: ShapeLike, dtype: DTypeLike) -> Reservation:
+        """Reserve addresses for an array that grows in place. It takes no memory until it is resized."""
+        from rawcuda.core.reservation import Reservation
+
+        return Reservation(self._resource, Layout.packed(max_shape, dtype))
+
+    def texture(
+        self,
+        data: object,
+        *,
+        filter: str = "nearest",
+        address: str | Sequence[str] = "clamp",
+        normalized: bool = False,
+        channels: int | None = None,
+        as_float: bool = False,
+    ) -> Texture:
+        """Return a texture with a copy of a host array, or one over a device array or a surface.
+
+        `filter` is "nearest" or "linear". `address` says what lies outside: "clamp", "border", "wrap" or
+        "mirror", for all dimensions or for each. If `normalized`, coordinates run from 0 to 1. With 2 or 4
+        `channels`, the last axis holds them. `as_float` scales 8-bit and 16-bit integers to at most 1.
+        """
+        from rawcuda.core.texture import Texture
+        from rawcuda.core.types.sampling import Sampling
+
+        return Texture(self._resource, data, channels, Sampling(filter, address, normalized, as_float))
+
+    def surface(self, shape: ShapeLike, dtype: DTypeLike, *, channels: int = 1) -> Surface:
+        """Return a surface of undefined content. With 2 or 4 `channels`, the last axis holds them."""
+        from rawcuda.core.texture import Surface
+
+        return Surface(self._resource, Layout.packed(shape, dtype), channels)
+
+    def copy_batch(
+        self, targets: Sequence[object], sources: Sequence[object], *, stream: StreamLike = None
+    ) -> None:
+        """Copy each source to its target, asynchronously. They are device arrays or pinned arrays.
+
+        The result is that of a loop of `copy_from`, but where the driver can, it gets them in one call.
+        """
+        from rawcuda.core.batch_copy import copy_batch
+
+        copy_batch(self._resource, targets, sources, stream)
 
     def lookup(self, address: int | float) -> Buffer:
         """Return the whole live buffer that contains an address, which is an int or an exact float."""

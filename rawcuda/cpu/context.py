@@ -40,6 +40,7 @@ class Context:
         self.is_destroyed = False
         self.reachable_devices: set[int | None] = {device, None}
         self.owned_handles: set[int] = set()
+        self.texel_objects: dict[int, object] = {}  # This maps handles to textures and surfaces.
         self.syscalls_used: set[str] = set()
         self.limits = {
             raw.CU_LIMIT_STACK_SIZE: 1024,

@@ -67,9 +67,9 @@ def test_auto_takes_the_cpu_when_no_gpu_is_visible():
 
 def test_anything_else_is_not_supported_by_name(api):
     with refused(
-        rawcuda.CudaError, "CUDA_ERROR_NOT_SUPPORTED: the CPU driver does not implement cuArrayDestroy"
+        rawcuda.CudaError, "CUDA_ERROR_NOT_SUPPORTED: the CPU driver does not implement cuTexRefDestroy"
     ):
-        api.cuArrayDestroy(None)
+        api.cuTexRefDestroy(None)
 
 
 def test_the_manual_lists_what_is_implemented():

@@ -187,7 +187,7 @@ def test_what_was_never_written_or_waited_for_is_junk(cpu, kernels):
 def test_an_unsupported_instruction_refuses_only_its_kernel(cpu, kernels):
     out = cpu.alloc(1, np.int32)
     with pytest.raises(
-        rawcuda.CudaError, match=r"does not run tex\.1d\.v4\.f32\.s32, at PTX line \d+ \(mistakes"
+        rawcuda.CudaError, match=r"does not run tex\.a1d\.v4\.f32\.s32, at PTX line \d+ \(mistakes"
     ) as caught:
         once(kernels["fetch"], out.view(np.float32), 0)
     assert caught.value.name == "CUDA_ERROR_NOT_SUPPORTED"

@@ -64,5 +64,5 @@ __global__ void copy_without_waiting(int* x) {
 }
 
 __global__ void fetch(float* out, unsigned long long texture) {
-    asm("{ .reg .f32 t; tex.1d.v4.f32.s32 {%0, t, t, t}, [%1, {0}]; }" : "=f"(*out) : "l"(texture));
+    asm("{ .reg .f32 t; tex.a1d.v4.f32.s32 {%0, t, t, t}, [%1, {0, 0}]; }" : "=f"(*out) : "l"(texture));
 }

@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 
 import rawcuda
-from tools.record import FOLDER, cases, instructions, printing, values
+from tools.record import FOLDER, cases, instructions, printing, textures, values
 
 FORMAT = 1
 
@@ -28,6 +28,7 @@ with rawcuda.Context(driver="cuda") as ctx:
         for case, found in zip(family, instructions.run(ctx, family), strict=True):
             results[f"{case.text} -> {case.result}"] = found.astype(f"<u{values.width(case.result) // 8}")
 np.savez_compressed(folder / "instructions.npz", allow_pickle=False, **results)
+textures.record(folder)
 
 on_gpu = os.environ | {"RAWCUDA_DRIVER": "cuda"}
 output = subprocess.check_output(

@@ -102,7 +102,7 @@ def read_array(job: Submission, array: Any) -> ForeignArray:
     """
     state = job.state
     refuse_mask(array)
-    _refuse_lazy_view(array)
+    refuse_lazy_view(array)
     if (adapter := adapter_for(array)) and (described := adapter.describe(array, state.device.ordinal)):
         address, shape, strides, dtype = described
         layout = Layout.strided(shape, strides, canonical(_checked_dtype(array, dtype)))
@@ -135,7 +135,7 @@ def _order_after_library(job: Submission, adapter: Adapter) -> bool:
     return True
 
 
-def _refuse_lazy_view(array: Any) -> None:
+def refuse_lazy_view(array: Any) -> None:
     """Refuse a tensor that is negated or conjugated only by a flag.
 
     PyTorch's exports can lose that flag, so the tensor itself is asked.

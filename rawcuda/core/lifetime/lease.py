@@ -24,7 +24,7 @@ class Lease(Keepalive):
     """Keeps one driver object alive. It is also the keepalive of a resource that points to nothing."""
 
     __slots__ = ("__weakref__", "parent")
-    parent: Lease  # Only a pooled block sets this. It has no `Release` to hold its pool's lease.
+    parent: Lease  # A pooled block and a reservation's mapping set this, to hold what they lie in.
 
 
 class PointerKeepalive(Keepalive):

@@ -26,6 +26,7 @@ _SCALARS = {
     "unsigned long long": "uint64",
     **{f"{u}int{bits}_t": f"{u}int{bits}" for u in ("", "u") for bits in (8, 16, 32, 64)},
     **dict.fromkeys(("size_t", "uintptr_t"), "uint64"),
+    **dict.fromkeys(("cudaTextureObject_t", "cudaSurfaceObject_t", "CUtexObject", "CUsurfObject"), "uint64"),
     **dict.fromkeys(("ptrdiff_t", "intptr_t", "ssize_t"), "int64"),
     **dict.fromkeys(("__half", "half", "_Float16"), "float16"),
     "float": "float32",

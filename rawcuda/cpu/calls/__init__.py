@@ -1,6 +1,7 @@
 """The driver functions, under their C names. Importing each module registers its functions in IMPLEMENTED."""
 
 from rawcuda.cpu.calls import (  # noqa: F401
+    advice,
     allocations,
     contexts,
     copies,
@@ -11,6 +12,7 @@ from rawcuda.cpu.calls import (  # noqa: F401
     modules,
     pools,
     streams,
+    textures,
     virtual,
 )
 from rawcuda.cpu.calls.table import IMPLEMENTED, unsupported

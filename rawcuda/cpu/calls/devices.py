@@ -18,6 +18,18 @@ SHARED_BYTES, SHARED_BYTES_ON_REQUEST = 48 << 10, 227 << 10
 # One multiprocessor can hold this much at a time.
 RESIDENT_BLOCKS, RESIDENT_THREADS, RESIDENT_SHARED_BYTES = 32, 2048, 228 << 10
 MAX_PITCH, PITCH_MULTIPLE = 2**31 - 1, 512
+MAX_TEXTURE_PITCH, TEXTURE_PITCH_MULTIPLE = 2_097_120, 32
+# These are the largest width, height and depth of each kind of texture and surface.
+MAX_TEXELS = {
+    "TEXTURE1D": (1 << 17,),
+    "TEXTURE2D": (1 << 17, 1 << 16),
+    "TEXTURE3D": (1 << 14,) * 3,
+    "TEXTURE1D_LINEAR": (1 << 28,),
+    "TEXTURE2D_LINEAR": (1 << 17, 65_000),
+    "SURFACE1D": (1 << 15,),
+    "SURFACE2D": (1 << 17, 1 << 16),
+    "SURFACE3D": (1 << 14,) * 3,
+}
 
 # The limits are an H100's. Every other attribute is 0, which for a feature means that it is absent.
 _ATTRIBUTES = {
@@ -31,6 +43,13 @@ _ATTRIBUTES = {
     raw.CU_DEVICE_ATTRIBUTE_WARP_SIZE: 32,
     raw.CU_DEVICE_ATTRIBUTE_MAX_PITCH: MAX_PITCH,
     raw.CU_DEVICE_ATTRIBUTE_TEXTURE_ALIGNMENT: PITCH_MULTIPLE,
+    raw.CU_DEVICE_ATTRIBUTE_TEXTURE_PITCH_ALIGNMENT: TEXTURE_PITCH_MULTIPLE,
+    raw.CU_DEVICE_ATTRIBUTE_MAXIMUM_TEXTURE2D_LINEAR_PITCH: MAX_TEXTURE_PITCH,
+    **{
+        getattr(raw, f"CU_DEVICE_ATTRIBUTE_MAXIMUM_{kind}_{side}"): limit
+        for kind, limits in MAX_TEXELS.items()
+        for side, limit in zip(("WIDTH", "HEIGHT", "DEPTH"), limits, strict=False)
+    },
     raw.CU_DEVICE_ATTRIBUTE_MAX_REGISTERS_PER_BLOCK: 65536,
     raw.CU_DEVICE_ATTRIBUTE_MAX_REGISTERS_PER_MULTIPROCESSOR: 65536,
     raw.CU_DEVICE_ATTRIBUTE_MAX_THREADS_PER_MULTIPROCESSOR: RESIDENT_THREADS,

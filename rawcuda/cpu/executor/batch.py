@@ -25,6 +25,7 @@ class KernelContext(Protocol):
     space: AddressSpace
     reachable_devices: set[int | None]
     running_kernels: list[Callable[[], str]]  # Each function says where one kernel is.
+    texel_objects: dict[int, object]
 
     @property
     def heap(self) -> Heap: ...

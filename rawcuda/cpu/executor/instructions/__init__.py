@@ -20,13 +20,14 @@ from rawcuda.cpu.executor.instructions import (  # noqa: F401 (importing a modul
     floating,
     integer,
     memory,
+    textures,
     warp,
 )
 from rawcuda.cpu.executor.types import DTYPES
 
 _UNSUPPORTED_OPCODES = frozenset(
     """
-    tex tld4 txq istypep suld sust sured suq
+    istypep sured
     mma wmma wgmma movmatrix tcgen05 tensormap
     mbarrier mapa getctarank clusterlaunchcontrol multimem
     vadd vsub vabsdiff vmin vmax vshl vshr vmad vset
