@@ -85,8 +85,8 @@ def test_the_whole_report(ctx):
         }}"""
     error = mistake_of(ctx.load(ptx.encode()).kernels["swap"], grid=1, block=64)
     assert str(error).splitlines()[:4] == [
-        "kernel swap, block (0, 0, 0), thread (0, 0, 0): the 4-byte read at shared address 0x180080 races with "
-        "another thread's write, at PTX line 12 (swap.cu:6): ld.shared.u32 id, [at]",
+        "kernel swap, block (0, 0, 0), thread (0, 0, 0): the 4-byte read at shared address 0x180080 races "
+        "with another thread's write, at PTX line 12 (swap.cu:6): ld.shared.u32 id, [at]",
         "  the other is the 4-byte write of block (0, 0, 0), thread (32, 0, 0), "
         "at PTX line 9 (swap.cu:5): st.shared.u32 [at], id",
         "  the address is 128 bytes into shared variable 'cells' (256 bytes at 0x180000)",
