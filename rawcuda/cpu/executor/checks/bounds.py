@@ -34,6 +34,7 @@ from rawcuda.spans import Span
 _DOUBT = np.ones(1, np.uint32)
 _NONE = np.zeros(1, np.uint32)
 _KINDS = {"read": AccessKind.READ, "write": AccessKind.WRITE, "atomic update": AccessKind.ATOMIC}
+_GIVE_PLAIN_DATA = frozenset({*LOADS, "atom", "setp", "rem"})
 _MAX_ALIGNMENT = 4096
 
 
@@ -106,8 +107,11 @@ class Bounds:
                 if isinstance(target, Register):
                     self.shadows.write(threads, target, origin if any_of(origin) else None)
             self._loaded = []
-        elif operation.names_variable or not self.shadows.keys().isdisjoint(operation.registers):
-            origin = self._origin_of_result(operation, threads)
+        elif operation.outputs and (
+            operation.names_variable or not self.shadows.keys().isdisjoint(operation.registers)
+        ):
+            is_data = operation.opcode in _GIVE_PLAIN_DATA
+            origin = None if is_data else self._origin_of_result(operation, threads)
             for register in operation.outputs:
                 self.shadows.write(threads, register, origin if register.dtype.itemsize >= 4 else None)
 
@@ -254,7 +258,7 @@ class Bounds:
         opcode, last = operation.opcode, operation.instruction.operands[-1]
         origins = [self._origin_of(threads, source) for source in operation.sources]
         is_plain = [origin is _NONE or not any_of(origin) for origin in origins]
-        if all(is_plain) or opcode in ("rem", "atom"):
+        if all(is_plain):
             return None
         first = origins[0]
         if opcode in ("mov", "cvta", "cvt") and len(origins) == len(operation.outputs) == 1:

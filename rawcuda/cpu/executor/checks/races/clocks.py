@@ -78,7 +78,7 @@ class Clocks:
         """Return which `earlier` stamps are 0, or happen before the present of their threads in `lanes`."""
         distance = earlier ^ stamps
         distance &= self._id_mask
-        is_ordered = (distance == 0) | (earlier == 0)
+        is_ordered = np.minimum(distance, earlier) == 0
         if all_of(is_ordered):
             return is_ordered
         for level, times in self._tile_times.items():
@@ -92,14 +92,13 @@ class Clocks:
             is_ordered |= (distance < 1 << BLOCK) & (earlier < times)
         return is_ordered
 
-    def have_met_since(self, earlier: Lanes, lanes: Lanes) -> Lanes:
-        """Return which threads have run a warp instruction with the thread of an `earlier` stamp since."""
-        has_met = np.zeros(len(lanes), bool)
-        if not self._meetings:
-            return has_met
+    def without_met(self, indices: Lanes, earlier: Lanes, lanes: Lanes) -> Lanes:
+        """Drop the indices at which both threads have run a warp instruction since the `earlier` stamp."""
         for times, masks in self._meetings:
-            has_met |= (earlier < times[lanes]) & (masks[lanes] >> (earlier & 31) & 1 == 1)
-        return has_met & ((earlier ^ self.ids[lanes]) & self._id_mask < 1 << WARP)
+            stamps, own = earlier[indices], lanes[indices]
+            is_in_warp = (stamps ^ self.ids[own]) & self._id_mask < 1 << WARP
+            indices = indices[~(is_in_warp & (stamps < times[own]) & (masks[own] >> (stamps & 31) & 1 == 1))]
+        return indices
 
     def meet(self, lanes: Lanes, masks: Lanes, now: int) -> None:
         """Note a warp instruction. The latest of whole warps is kept, and the latest of partial ones."""
@@ -111,8 +110,10 @@ class Clocks:
     def seen_by(self, lanes: Lanes) -> Iterator[tuple[Lanes, int, Lanes, Lanes]]:
         """Yield all that some threads have seen, as (lanes, level, id of a thread of a tile, time)."""
         for level, times in self._tile_times.items():
-            own = np.broadcast_to(times, self._batch.thread_count)[lanes]
-            yield lanes[own != 0], level, self.ids[lanes[own != 0]], own[own != 0]
+            seers = lanes if len(times) == 1 else lanes[times[lanes] != 0]
+            yield seers, level, self.ids[seers], times if len(times) == 1 else times[seers]
+        if self._by_lane is None and self._by_warp is None:
+            return
         for level, clock, rows in (
             (THREAD, self._by_lane, lanes),
             (WARP, self._by_warp, self._batch.warp_of[lanes]),

@@ -63,13 +63,12 @@ class RaceDetector:
         if request.base is self._batch.launch.arguments_address:
             return
         for visit in self._visits(operation, request, targets, []):
-            if visit.kind.is_weak and not self._conflicting_columns(visit):
-                self._recorder.postpone(visit.trace())
-            elif visit.kind.is_weak and visit.history is self._shared:
-                self._check(visit, self._conflicting_columns(visit))
-                self._recorder.postpone(visit.trace())
-            else:
+            if not visit.kind.is_weak:
                 self._check_and_record(visit)
+            else:
+                if columns := self._conflicting_columns(visit):
+                    self._check(visit, columns)
+                self._recorder.postpone(visit.trace())
             self.ordering.read(visit)
 
     def store(
@@ -89,7 +88,7 @@ class RaceDetector:
 
     def finish_copy(self, copy: AsyncCopy) -> None:
         """Turn the writes of a `cp.async` that were in flight into ordinary writes of its threads, now."""
-        cells = self._shared.cells(4 * copy.first_word, 4 * copy.words.shape[1])
+        cells = self._shared.cells(copy.first_word, 0, 4, 4 * copy.words.shape[1])
         in_flight = self._shared.column(outermost_columns(ASYNC_WRITE)[0])
         if started := int(in_flight[cells].max()):
             time = self._timeline.add(self._timeline.event_of(started))
@@ -167,37 +166,46 @@ class RaceDetector:
         """Require that all the accesses in the history that conflict with a visit happen before it."""
         visit.find_cells(self._clocks.ids)
         supersedes = visit.kind.verb == "write" and self._launch.graph.has_releases
+        doubts: dict[Kind, list[tuple[Lanes, Lanes]]] = {}
         for column, conflict in columns:
             stamps = visit.history.columns[column]
-            if any_of(earlier := stamps.take(visit.cells)):
-                has_same_value = self._check_against(visit, column.kind, earlier, conflict)
-                if supersedes and conflict is Conflict.ALL_THREADS:
-                    # Whatever follows this store follows those accesses too, and need not search for them.
-                    stamps[visit.cells] = 0
+            if not any_of(earlier := stamps.take(visit.cells)):
+                continue
+            suspects, has_same_value = self._find_suspects(visit, column.kind, earlier, conflict)
+            if len(suspects):
+                doubts.setdefault(column.kind, []).append((suspects, earlier[suspects]))
+            if supersedes and conflict is Conflict.ALL_THREADS:
+                # Whatever follows this store follows those accesses too, and need not search for them.
+                stamps[visit.cells] = 0
+                if len(has_same_value):
                     stamps[visit.cells[has_same_value]] = earlier[has_same_value]
+        for kind, parts in doubts.items():
+            suspects, earlier = map(np.concatenate, zip(*parts, strict=True)) if parts[1:] else parts[0]
+            if found := self.ordering.find_unordered(visit, suspects, kind, earlier):
+                index, missing = found
+                self._report(visit, int(suspects[index]), kind, int(earlier[index]), missing)
 
-    def _check_against(self, visit: Visit, other: Kind, earlier: Lanes, conflict: Conflict) -> Lanes:
-        """Check each cell of a visit against an earlier access. Return those that store the same value."""
+    def _find_suspects(
+        self, visit: Visit, other: Kind, earlier: Lanes, conflict: Conflict
+    ) -> tuple[Lanes, Lanes]:
+        """Return the cells of a visit that only a message can order after their `earlier` accesses.
+
+        The second result has those that need no order because both accesses store the same value.
+        """
         if other == ASYNC_WRITE:
             first = int((earlier != 0).argmax())
             self._report(visit, first, other, int(earlier[first]))
         (suspects,) = (~self._clocks.precede(earlier, visit.cell_lanes, visit.stamps)).nonzero()
-        has_same_value = suspects[:0]
         if len(suspects) and conflict is Conflict.DIFFERENT_BLOCKS:
             suspects = suspects[
                 self._timeline.are_in_different_blocks(earlier[suspects], visit.stamps[suspects])
             ]
         if len(suspects) and other.verb == "read":
-            suspects = suspects[~self._clocks.have_met_since(earlier[suspects], visit.cell_lanes[suspects])]
-        if len(suspects) and visit.kind.verb == other.verb == "write":
+            suspects = self._clocks.without_met(suspects, earlier, visit.cell_lanes)
+        elif len(suspects) and visit.kind.verb == other.verb == "write":
             changes = visit.changes(suspects)
-            suspects, has_same_value = suspects[changes], suspects[~changes]
-        if len(suspects) and (
-            found := self.ordering.find_unordered(visit, suspects, other, earlier[suspects])
-        ):
-            index, missing = found
-            self._report(visit, index, other, int(earlier[index]), missing)
-        return has_same_value
+            return suspects[changes], suspects[~changes]
+        return suspects, suspects[:0]
 
     def _check_within_instruction(self, visit: Visit, firsts: Lanes, conflict: Conflict) -> None:
         """Compare each thread with the first one that accesses the same cell, whose stamp is in `firsts`."""

@@ -11,6 +11,8 @@ from rawcuda.cpu.memory import Lanes
 
 _PAGE_BITS = 9
 _PAGE_BYTES = 1 << _PAGE_BITS
+# A store of up to this size is shadowed as a whole, which spares the page table.
+_MAX_UNPAGED_BYTES = 1 << 14
 
 
 class History:
@@ -25,7 +27,8 @@ class History:
         self.columns: dict[Hashable, Lanes] = {}
         # This has the offset of each page of the store among the pages that are in use, or 0 if it has none.
         self._pages = np.zeros(-(-nbytes // _PAGE_BYTES), np.int64)
-        self._used_bytes = self._capacity = _PAGE_BYTES
+        self._is_paged = nbytes > _MAX_UNPAGED_BYTES
+        self._used_bytes = self._capacity = _PAGE_BYTES * (1 if self._is_paged else len(self._pages))
 
     def column(self, key: Hashable) -> Lanes:
         """Return a column. The array is replaced when `cells` is next called."""
@@ -33,27 +36,51 @@ class History:
             self.columns[key] = np.zeros(self._capacity // self.cell_bytes, np.int64)
         return self.columns[key]
 
-    def cells(self, offsets: Lanes, nbytes: int) -> Lanes:
-        """Return the indices of the cells of aligned accesses at some offsets, one access after the other."""
+    def cells(self, index: Lanes, start: int, size: int, nbytes: int) -> Lanes:
+        """Return the cells of aligned accesses of `nbytes`, one access after the other.
+
+        Each access begins at `start + index`, counted in elements of `size` bytes.
+        """
         if nbytes < self.cell_bytes:
             self.columns = {key: old.repeat(self.cell_bytes // nbytes) for key, old in self.columns.items()}
             self.cell_bytes = nbytes
-        pages = offsets >> _PAGE_BITS
-        cells = self._pages.take(pages)
-        if not all_of(cells):
-            self._add_pages(distinct(pages[cells == 0]))
-            cells = self._pages.take(pages)
-        cells |= offsets & _PAGE_BYTES - 1
-        cells >>= self.cell_bytes.bit_length() - 1
+        shift = self._shift_if_linear(index, start, size, nbytes) if self._is_paged else 0
+        if shift is None:
+            offsets = (index + start) * size
+            pages = offsets >> _PAGE_BITS
+            if not all_of(cells := self._pages.take(pages)):
+                self._add_pages(distinct(pages[cells == 0]))
+                cells = self._pages.take(pages)
+            cells |= offsets & _PAGE_BYTES - 1
+            cells //= self.cell_bytes
+        else:
+            cells = index + (start + shift // size)
+            if size != self.cell_bytes:
+                cells = cells * size // self.cell_bytes
         if nbytes == self.cell_bytes:
             return cells
         return (cells[:, None] + np.arange(nbytes // self.cell_bytes)).ravel()
 
     def forget(self, start: int, nbytes: int) -> None:
         """Forget all accesses to a range, which now belongs to a new object."""
-        cells = self.cells(np.arange(start, start + nbytes, self.cell_bytes), self.cell_bytes)
+        cells = self.cells(np.arange(0, nbytes, self.cell_bytes), start, 1, self.cell_bytes)
         for column in self.columns.values():
             column[cells] = 0
+
+    def _shift_if_linear(self, index: Lanes, start: int, size: int, nbytes: int) -> int | None:
+        """If some accesses are dense and their pages are consecutive, return how far those are shifted."""
+        if not len(index):
+            return 0
+        ends = (index[0], index[0]) if len(index) == 1 else (index.min(), index.max())
+        first, last = ((int(end) + start) * size >> _PAGE_BITS for end in ends)
+        if (last - first) * _PAGE_BYTES > 4 * len(index) * nbytes:
+            return None
+        pages = self._pages[first : last + 1]
+        if not all_of(pages):
+            self._add_pages(first + np.flatnonzero(pages == 0))
+        if first == last or all_of(pages[1:] - pages[:-1] == _PAGE_BYTES):
+            return int(pages[0]) - first * _PAGE_BYTES
+        return None
 
     def _add_pages(self, pages: Lanes) -> None:
         self._pages[pages] = self._used_bytes + _PAGE_BYTES * np.arange(len(pages))

@@ -36,6 +36,7 @@ class Messages:
         self._nodes = np.zeros((3, count), np.int64)
         self._at_barriers = np.zeros((3, len(batch.blocks) * BARRIERS_PER_BLOCK), np.int64)
         self.learnt = self._nodes[0]
+        self._last_acquired = np.zeros(count, np.int64)  # A fence would add nothing to this node.
         # A fence gets its nodes only when they are needed, because often every thread runs one.
         self._fence_times = np.zeros((3, count), np.int64)
         self._is_fence_new = np.zeros((3, count), bool)
@@ -45,20 +46,26 @@ class Messages:
         self._last_release = np.zeros(count, np.int64)
 
     def fence(self, lanes: Lanes, order: str, scope: int, now: int) -> None:
-        self.record_observations(lanes)
-        if order != "release" and len(informed := lanes[self.learnt[lanes] != 0]):
-            self._acquire(informed, scope)
+        if order == "release":
+            self.record_observations(lanes)
+        else:
+            self._acquire(lanes, scope)
         if order != "acquire":
-            self._fence_times[scope, lanes], self._is_fence_new[scope, lanes] = now, True
+            self._fence_times[scope][lanes], self._is_fence_new[scope][lanes] = now, True
             if scope == DEVICE_SCOPE:
-                self._is_fence_new[BLOCK_SCOPE, lanes] = self._nodes[BLOCK_SCOPE, lanes] = 0
+                self._is_fence_new[BLOCK_SCOPE][lanes] = self._nodes[BLOCK_SCOPE][lanes] = 0
         self._scope_just_fenced[lanes] = scope if order == "acq_rel" else NO_SCOPE
 
     def _acquire(self, lanes: Lanes, scope: int) -> None:
-        nodes = self.learnt[lanes]
-        is_start = starts_of_runs(nodes)
-        fences = self._graph.add(causality.FENCE, nodes[is_start], scope=scope)
-        self.learnt[lanes] = fences[is_start.cumsum() - 1]
+        """Let all that some threads have observed count as acquired."""
+        nodes = self.learnt.take(lanes)
+        if any_of(is_new := nodes != self._last_acquired.take(lanes)):
+            is_start = starts_of_runs(nodes := nodes[is_new])
+            fences = self._graph.add(causality.FENCE, nodes[is_start], scope=scope)
+            self.learnt[lanes[is_new]] = fences[is_start.cumsum() - 1]
+        self.record_observations(lanes, scope)
+        if scope == DEVICE_SCOPE:
+            self._last_acquired[lanes] = self.learnt.take(lanes)
 
     def take_scope_just_fenced(self, lanes: Lanes) -> Lanes:
         """Return the scope of each thread's fence, if it has made no strong access since."""
@@ -72,15 +79,15 @@ class Messages:
         `latest` has each cell's last release. The result has the last one when each thread's turn came.
         """
         found, (writers,) = latest.take(cells), writes.nonzero()
-        self._record_fences(lanes[writers])
-        near, far = (self._nodes[scope][lanes[writers]] for scope in _SCOPES)
+        self._record_fences(writing := lanes[writers])
+        near, far = self._nodes[BLOCK_SCOPE][writing], self._nodes[DEVICE_SCOPE][writing]
         newest = np.maximum(near, far)
         if not any_of(newest):
             return found
         # A thread that polls with an atomic would otherwise release the same thing each time.
         release_ids = locations[writers] * 1_000_003 + newest
-        is_news = (release_ids != self._last_release[lanes[writers]]) | (found[writers] == 0)
-        self._last_release[lanes[writers]] = release_ids
+        is_news = (release_ids != self._last_release[writing]) | (found[writers] == 0)
+        self._last_release[writing] = release_ids
         released = np.concatenate([near * is_news, far * is_news])
         if not len(index := released.nonzero()[0]):
             return found
@@ -109,20 +116,20 @@ class Messages:
         for row, values in enumerate((locations, releases, stamps, scopes)):
             observed[row][lanes] = values
 
-    def record_observations(self, lanes: Lanes) -> None:
-        """Bring `learnt` up to date for some threads, which must be distinct."""
-        if len(lanes := lanes[self._observed[_STAMP][lanes] != 0]):
-            locations, releases, stamps, scopes = self._observed[:, lanes]
+    def record_observations(self, lanes: Lanes, acquired: int = NO_SCOPE) -> None:
+        """Bring `learnt` up to date for some threads, which must be distinct. They acquire at `acquired`."""
+        if len(lanes := lanes[self._observed[_STAMP].take(lanes) != 0]):
+            locations, releases, stamps, scopes = self._observed.take(lanes, axis=1)
             self.learnt[lanes] = self._graph.add(
                 causality.OBSERVATION,
                 self.learnt[lanes],
                 other=releases,
                 agent=location_agent(locations),
                 time=stamps,
-                scope=scopes,
+                scope=np.maximum(scopes, acquired),
                 block=self._clocks.ids[lanes] >> BLOCK,
             )
-            self._observed[:, lanes] = 0
+            self._observed[_STAMP][lanes] = self._observed[_RELEASE][lanes] = 0
 
     def forget(self, lanes: Lanes, nodes: Lanes) -> None:
         """Make some threads know only what they knew when `learnt` had these nodes."""
@@ -136,8 +143,8 @@ class Messages:
     def _record_fence(self, lanes: Lanes, scope: int, level: int) -> None:
         """Add the nodes of what happened before the last fence of some threads, or of their whole tiles."""
         graph, ready, lanes = self._graph, self._nodes[scope], np.sort(lanes)
-        self._is_fence_new[scope, lanes] = False
-        agents, times = tile_agent(self._clocks.ids[lanes], level), self._fence_times[scope, lanes]
+        self._is_fence_new[scope][lanes] = False
+        agents, times = tile_agent(self._clocks.ids[lanes], level), self._fence_times[scope][lanes]
         ready[lanes] = graph.add(
             causality.SEEN, ready[lanes], other=self.learnt[lanes], agent=agents, time=times
         )

@@ -6,7 +6,7 @@ import numpy as np
 
 from rawcuda.cpu.executor.access import Update
 from rawcuda.cpu.executor.batch import Batch
-from rawcuda.cpu.executor.checks.arrays import all_of, any_of, starts_of_runs
+from rawcuda.cpu.executor.checks.arrays import all_of, any_of, distinct
 from rawcuda.cpu.executor.checks.races import reports
 from rawcuda.cpu.executor.checks.races.causality import Graph
 from rawcuda.cpu.executor.checks.races.clocks import BLOCK, Clocks, Timeline
@@ -147,7 +147,7 @@ class Ordering:
             history.columns[_LATEST_RELEASE][visit.cells] = 0
         if self._messages or _is_release(visit):
             # If several threads store to one place, only the last one's value can be read.
-            _, last_from_end = np.unique(visit.offsets[::-1], return_index=True)
+            _, last_from_end = np.unique(visit.locations[::-1], return_index=True)
             stays = np.zeros(len(lanes), bool)
             stays[-1 - last_from_end] = True
             self._release(visit, stays)
@@ -192,11 +192,11 @@ class Ordering:
     ) -> tuple[int, str | None] | None:
         """Look among some cells of a visit for one that no message orders after its `earlier` access.
 
-        Return its index and, if a fence is to blame, what is missing. Return None if all are ordered.
+        Return its index in `suspects` and, if a fence is to blame, what is missing. Else return None.
         """
         messages, lanes = self._messages, visit.cell_lanes[suspects]
         if messages is None:
-            return int(suspects[0]), None
+            return 0, None
         skips_cache = not visit.kind.is_weak or visit.kind.skips_cache
         scopes = np.full(len(lanes), DEVICE_SCOPE if skips_cache else NO_SCOPE)
         if self._locks:
@@ -207,17 +207,17 @@ class Ordering:
         # meant as atomic ones.
         follows_poll = not kind.is_weak and (kind.verb != "read" or not visit.kind.is_weak)
         locations = visit.cell_locations(suspects) if follows_poll else None
-        messages.record_observations(lanes[starts_of_runs(lanes)])
+        messages.record_observations(lanes if len(lanes) == 1 else distinct(lanes))
         nodes = messages.learnt[lanes]
         if (index := self._searches.first_unordered(earlier, nodes, scopes, locations)) is not None:
             missing = reports.missing_fence(self._searches, int(nodes[index]), int(earlier[index]))
-            return int(suspects[index]), missing
+            return index, missing
         if self._locks and kind.verb == "write" and _UNFENCED_LOCK in visit.history.columns:
             marks = visit.history.columns[_UNFENCED_LOCK][visit.cells[suspects]]
             is_far = self._timeline.are_in_different_blocks(earlier, visit.stamps[suspects])
             is_same_lock = (marks != 0) & (marks >> 2 == self._locks.marks(lanes) >> 2)
             if (is_unfenced := is_same_lock & ((marks & 3 < BLOCK_SCOPE) | is_far)).any():
-                return int(suspects[is_unfenced.argmax()]), reports.UNFENCED_LOCK
+                return int(is_unfenced.argmax()), reports.UNFENCED_LOCK
         return None
 
 

@@ -103,15 +103,13 @@ class Recorder:
         lowest, highest = self._find_outermost(kept, lanes, stamps)
         # Where several threads assign to one cell, the last assignment stays.
         low, firsts = history.column(low_column), None
-        low[cells[::-1]] = stamps[::-1]
-        if (
-            len(cells) > 1
-            and not all_of(cells[1:] > cells[:-1])
-            and any_of((found := low.take(cells)) != stamps)
-        ):
-            firsts = found
-        if lowest is not stamps:
-            low[cells[::-1]] = lowest[::-1]
+        if len(cells) == 1 or all_of(cells[1:] > cells[:-1]):
+            low[cells] = lowest
+        else:
+            low[cells[::-1]] = stamps[::-1]
+            firsts = found if any_of((found := low.take(cells)) != stamps) else None
+            if lowest is not stamps:
+                low[cells[::-1]] = lowest[::-1]
         if lowest is not stamps or firsts is not None or len(kept) == 2:
             history.column(high_column)[cells] = highest
         return firsts

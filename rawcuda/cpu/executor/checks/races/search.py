@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import heapq
 from collections import OrderedDict
-from collections.abc import Iterable
 from typing import NamedTuple
 
 import numpy as np
@@ -63,32 +62,38 @@ class Searches:
         `scopes` has the acquire that each later access implies.
         """
         askers, indices = nodes * 4 + scopes, np.arange(len(nodes))
-        if len(nodes) >= _MIN_QUESTIONS_FOR_ARRAYS and 4 * np.count_nonzero(starts_of_runs(askers)) > len(
-            nodes
-        ):
-            indices = indices[~self._are_handed_over(earlier, nodes, scopes)]
-        for group in self._group(indices, askers, earlier):
-            search, previous = self.start_at(*divmod(int(askers[group[0]]), 4)), None
-            for index in group:
-                asked = int(earlier[index]), None if locations is None else int(locations[index])
-                if asked != previous:
-                    previous, question = asked, self.question(*asked)
-                    if (agent := search.find(self, question)) is None:
-                        return int(index)
-                    if agent == question.agents[0]:
-                        break  # The whole block had got this far, and the rest of the group are older.
+        if len(nodes) >= _MIN_QUESTIONS_FOR_ARRAYS:
+            if 4 * np.count_nonzero(starts_of_runs(askers)) > len(nodes):
+                indices = indices[~self._are_handed_over(earlier, nodes, scopes)]
+            else:
+                indices = self._not_settled_by_block(earlier, askers)
+        for index in indices.tolist():
+            question = self.question(
+                int(earlier[index]), None if locations is None else int(locations[index])
+            )
+            if self.start_at(*divmod(int(askers[index]), 4)).find(self, question) is None:
+                return int(index)
         return None
 
-    def _group(self, indices: Lanes, askers: Lanes, earlier: Lanes) -> Iterable[Lanes]:
-        """Split questions by who asks and by the block that they ask about, with the newest access first."""
-        if len(indices) < _MIN_QUESTIONS_FOR_ARRAYS:
-            return indices[:, None]  # type: ignore[no-any-return]
-        askers, earlier = askers[indices], earlier[indices]
+    def _not_settled_by_block(self, earlier: Lanes, askers: Lanes) -> Lanes:
+        """Ask only about each block's newest access, since barriers mostly make a whole block known.
+
+        Return the indices of the questions that remain, without those that repeat their neighbour.
+        """
         blocks = (earlier & self._timeline.id_mask) >> BLOCK
-        order = np.lexsort((-earlier, blocks, askers))
-        starts = np.flatnonzero(starts_of_runs(askers[order]) | starts_of_runs(blocks[order])).tolist()
-        indices = indices[order]
-        return (indices[start:end] for start, end in zip(starts, [*starts[1:], None], strict=True))
+        order = np.lexsort((blocks, askers))
+        earlier, askers = earlier.take(order), askers.take(order)
+        is_start = starts_of_runs(askers) | starts_of_runs(blocks.take(order))
+        (starts,) = is_start.nonzero()
+        is_open = []
+        for asker, stamp in zip(
+            askers[starts].tolist(), np.maximum.reduceat(earlier, starts).tolist(), strict=True
+        ):
+            question = self.question(stamp)
+            is_open.append(self.start_at(*divmod(asker, 4)).find(self, question) != question.agents[0])
+        if not any(is_open):
+            return order[:0]
+        return order[np.take(is_open, is_start.cumsum() - 1) & (is_start | starts_of_runs(earlier))]
 
     def _are_handed_over(self, earlier: Lanes, nodes: Lanes, acquired: Lanes) -> Lanes:
         """Follow only the newest path from each node, all at once. That finds the last holder of a lock."""
@@ -132,7 +137,7 @@ class Search:
     def find(self, searches: Searches, question: Question) -> int | None:
         """Return an agent of the question whose access has happened, or None."""
         stamp, agents, first_node = question
-        if (agent := self._look_up(question)) is not None:
+        if (agent := self.look_up(question)) is not None:
             return agent
         has_asked = False
         while True:
@@ -154,11 +159,12 @@ class Search:
             # A search from this very node may have gone far back already.
             for scope in (NO_SCOPE, item[1]):
                 earlier = searches.kept.get((-item[0], scope))
-                if earlier and earlier is not self and (agent := earlier._look_up(question)) is not None:
+                if earlier and earlier is not self and (agent := earlier.look_up(question)) is not None:
                     self.times[agent] = earlier.times[agent]
                     return agent
 
-    def _look_up(self, question: Question) -> int | None:
+    def look_up(self, question: Question) -> int | None:
+        """Do what `find` does, with only the nodes that have been visited already."""
         for agent in question.agents if self.times else ():
             if self.times.get(agent, 0) > question.stamp:
                 return agent

@@ -37,8 +37,8 @@ def latest_columns(kind: Kind) -> tuple[Column, Column]:
 class Trace:
     """What a history needs to know about the accesses of some threads to its store, at one time.
 
-    `lanes` and `offsets` have an item for each thread. The other arrays have one for each cell of each
-    thread. All but `lanes` exist only after `find_cells`.
+    `lanes` has an item for each thread. The other arrays have one for each cell of each thread, and exist
+    only after `find_cells`.
     """
 
     def __init__(
@@ -53,10 +53,9 @@ class Trace:
 
     def find_cells(self, ids: Lanes) -> None:
         """Make the arrays. `ids` has the id of every thread of the batch."""
-        lanes, access, offsets = self.lanes, self.access, self.target.index + self.target.start
-        offsets *= access.element_bytes
-        self.offsets = offsets if len(offsets) == len(lanes) else offsets.repeat(len(lanes))
-        self.cells = self.history.cells(self.offsets, access.nbytes)
+        lanes, access, target = self.lanes, self.access, self.target
+        cells = self.history.cells(target.index, target.start, access.element_bytes, access.nbytes)
+        self.cells = cells if len(target.index) == len(lanes) else cells[None].repeat(len(lanes), 0).ravel()
         self.cells_per_thread = count = access.nbytes // self.history.cell_bytes
         self.cell_lanes = lanes if count == 1 else lanes.repeat(count)
         self.stamps = self.time | (
@@ -75,6 +74,7 @@ class Visit(Trace):
         super().__init__(history, kind, time, request.access, target, own_lanes)
         self.request = request
         self.elements = elements
+        self._locations: Lanes | None = None
 
     def trace(self) -> Trace:
         """Return the part that is worth keeping. It does not keep the threads' registers alive."""
@@ -88,10 +88,17 @@ class Visit(Trace):
     @property
     def locations(self) -> Lanes:
         """For each thread, a number that tells its address from those in all other stores."""
-        return self.history.number << _OFFSET_BITS | self.offsets
+        if self._locations is None:
+            size, store_start = self.access.element_bytes, self.history.number << _OFFSET_BITS
+            locations = self.target.index * size + (store_start + self.target.start * size)
+            self._locations = locations if len(locations) > 1 else locations.repeat(len(self.lanes))
+        return self._locations
 
     def cell_locations(self, indices: Lanes) -> Lanes:
-        return self.history.number << _OFFSET_BITS | self._cell_offsets(indices)
+        if self.cells_per_thread == 1:
+            return self.locations[indices]
+        threads, cells = np.divmod(indices, self.cells_per_thread)
+        return self.locations[threads] + cells * self.history.cell_bytes
 
     def new_values(self, indices: Lanes) -> Lanes:
         """Return a row for each of some cells, with the words that a store writes there."""
@@ -102,12 +109,6 @@ class Visit(Trace):
     def changes(self, indices: Lanes) -> Lanes:
         """Return which of some cells a store gives another value than they hold now."""
         new = self.new_values(indices)
-        first = self._cell_offsets(indices) // new.itemsize
+        first = (self.cell_locations(indices) & (1 << _OFFSET_BITS) - 1) // new.itemsize
         old = self.target.store.views[new.itemsize][first[:, None] + np.arange(new.shape[1])]
         return (new != old).any(axis=1)
-
-    def _cell_offsets(self, indices: Lanes) -> Lanes:
-        if self.cells_per_thread == 1:
-            return self.offsets[indices]
-        threads, cells = np.divmod(indices, self.cells_per_thread)
-        return self.offsets[threads] + cells * self.history.cell_bytes
