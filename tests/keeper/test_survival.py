@@ -216,7 +216,7 @@ def test_a_restart_keeps_entries_holds_and_settings(ctx, keeper_path, monkeypatc
             for when in ("before", "after")
             for step in ("handover", "end", "retire", "go_ahead")
         ),
-        *("after settings", "before fork", "before confirm", "after confirm"),
+        *("after reply hello", "after settings", "before fork", "before confirm", "after confirm"),
     ],
 )
 def test_a_kill_during_a_restart_leaves_one_keeper_with_everything(ctx, trap, keeper_path, moment):

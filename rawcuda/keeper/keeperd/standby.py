@@ -92,6 +92,8 @@ def receive_change(link: socket.socket, descriptors: list[int]) -> Message:
     change = wire.receive(link, descriptors, max_descriptors=_MAX_DESCRIPTORS)
     if "error" in change:
         raise wire.RefusalError(change["error"], change["message"])
+    if "change" not in change:  # This is a repeated reply, from a standby that has just taken over.
+        raise wire.RefusalError("busy", "it was killed meanwhile. No entry is lost; try again")
     if len(descriptors) != change["descriptors"]:
         raise wire.RefusalError("limit", "it has too many open files; raise `ulimit -Hn`")
     return change
