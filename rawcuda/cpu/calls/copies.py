@@ -167,9 +167,15 @@ def cuMemcpyBatchAsync(
 ) -> None:
     """Queue the copies last to first. Their order is not defined, and this exposes code that expects one."""
     require(not system.stream(stream).is_default, "a batch cannot go to the default stream")
-    system.stream(stream).require_not_capturing()
+    # On a GPU, this refusal leaves the capture valid.
+    require(
+        not system.stream(stream).capture,
+        "a graph cannot record a batch",
+        raw.CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED,
+    )
     require(targets and sources and sizes and attributes and first_copies and 0 < attribute_count <= count)
     require(all(each.srcAccessOrder for each in attributes[:attribute_count]), "srcAccessOrder is not set")
+    require(all(sizes[:count]), "a batch cannot have a copy of 0 bytes")
     for to, source, nbytes in reversed([*zip(targets[:count], sources[:count], sizes[:count], strict=True)]):
         _copy(system, _Operand(_EITHER, to), _Operand(_EITHER, source), nbytes, 1, stream)
 
