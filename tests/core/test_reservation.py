@@ -182,6 +182,19 @@ def test_a_graph_keeps_its_rows_and_sees_new_ones(ctx, reservation):
         graph.launch()
 
 
+@pytest.mark.parametrize("mode", ["ctx", "debugged"])
+def test_a_graph_can_reach_rows_that_came_after_its_capture(request, cu, granule, mode):
+    context = request.getfixturevalue(mode)
+    reservation = context.reserve((4, granule // 4), np.int32)
+    kernel = kernel_of(context, "store_in_row_2", body=f"st.global.u32 [%out+{2 * granule}], 5;")
+    first = reservation.resize(1)
+    with context.capture() as graph:
+        once(kernel, first)
+    grown = reservation.resize(3)
+    graph.launch()
+    assert grown[2, 0].download() == 5
+
+
 def test_running_out_of_memory_loses_nothing():
     with rawcuda.Context(driver=CpuDriver(memory_bytes=1 << 20)) as ctx:
         reservation = ctx.reserve((1000, 1024), np.int32)
