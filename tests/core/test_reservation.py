@@ -195,6 +195,15 @@ def test_a_graph_can_reach_rows_that_came_after_its_capture(request, cu, granule
     assert grown[2, 0].download() == 5
 
 
+def test_growing_does_not_spoil_another_librarys_capture(cu, reservation, their_stream):
+    cu.cuStreamBeginCapture(their_stream.handle, raw.CU_STREAM_CAPTURE_MODE_GLOBAL)
+    try:
+        assert [len(reservation.resize(rows)) for rows in (1, 3, 1)] == [1, 3, 1]
+    finally:
+        cu.cuStreamEndCapture(their_stream.handle, graph := raw.CUgraph())
+    cu.cuGraphDestroy(graph)
+
+
 def test_running_out_of_memory_loses_nothing():
     with rawcuda.Context(driver=CpuDriver(memory_bytes=1 << 20)) as ctx:
         reservation = ctx.reserve((1000, 1024), np.int32)

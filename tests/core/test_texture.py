@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import rawcuda
+from rawcuda import raw
 from tests.support import load, once, only_gpu, refused
 
 SHAPES = [(8,), (3, 8), (2, 3, 8), (1, 8), (2, 1, 8)]
@@ -178,6 +179,19 @@ def test_queued_work_and_graphs_keep_everything_alive(ctx, kernels, latch):
     ctx.synchronize()
     graph.launch()
     assert out.download().tolist() == [7, 8, 8]
+
+
+def test_making_them_does_not_spoil_another_librarys_capture(cu, ctx, their_stream):
+    stream, buffer = ctx.wrap_stream(their_stream), ctx.zeros(4, np.float32)
+    cu.cuStreamBeginCapture(stream.handle, raw.CU_STREAM_CAPTURE_MODE_GLOBAL)
+    try:
+        made = [ctx.texture(numbered(4)), ctx.texture(buffer), ctx.surface(4, np.float32)]
+        made[-1].copy_from(buffer, stream=stream)
+    finally:
+        cu.cuStreamEndCapture(stream.handle, graph := raw.CUgraph())
+    assert graph
+    cu.cuGraphDestroy(graph)
+    stream.close()
 
 
 def test_closing_what_a_texture_reads_makes_it_unusable(ctx, kernels):
