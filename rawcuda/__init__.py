@@ -6,18 +6,12 @@ Importing this touches no driver.
 import importlib
 from typing import TYPE_CHECKING
 
-from rawcuda import drivers, ptx, raw  # noqa: F401 (importing `drivers` registers them)
+from rawcuda import drivers, raw  # noqa: F401 (importing `drivers` registers them)
 from rawcuda.context import Context, shared_context
 from rawcuda.core.buffer import Buffer
 from rawcuda.core.device import Device, devices
 from rawcuda.core.event import Event
-from rawcuda.core.global_variable import Global
-from rawcuda.core.kernel import Kernel
-from rawcuda.core.launch.config import Dimensions
-from rawcuda.core.limits import Limits
-from rawcuda.core.module import Module
 from rawcuda.core.ordering.streams import StreamLike
-from rawcuda.core.resident import Resident
 from rawcuda.core.stream import Stream
 from rawcuda.core.types.layout import Order, ShapeLike
 from rawcuda.errors import (
@@ -40,15 +34,21 @@ from rawcuda.errors import (
     WaitTimeoutError,
 )
 
-# Names whose modules are imported on first use.
+# The modules of these names are imported on first use.
 _LATE = {
     "CapturedLaunch": "core.graph",
+    "Dimensions": "core.launch.config",
+    "Global": "core.global_variable",
     "Graph": "core.graph",
     "Keeper": "keeper.client",
     "KeptMapping": "keeper.mapping",
+    "Kernel": "core.kernel",
+    "Limits": "core.limits",
     "Measurement": "core.timing",
+    "Module": "core.module",
     "Pool": "core.pool",
     "Reservation": "core.reservation",
+    "Resident": "core.resident",
     "Surface": "core.texture",
     "TensorMap": "core.tensor_map",
     "Texture": "core.texture",
@@ -57,13 +57,20 @@ _LATE = {
     "diagram": "debug.diagrams",
     "explain": "debug.explanation",
     "measure": "core.timing",
+    "ptx": "ptx",
 }
 
 if TYPE_CHECKING:
-    from rawcuda import debug
+    from rawcuda import debug, ptx
+    from rawcuda.core.global_variable import Global
     from rawcuda.core.graph import CapturedLaunch, Graph
+    from rawcuda.core.kernel import Kernel
+    from rawcuda.core.launch.config import Dimensions
+    from rawcuda.core.limits import Limits
+    from rawcuda.core.module import Module
     from rawcuda.core.pool import Pool
     from rawcuda.core.reservation import Reservation
+    from rawcuda.core.resident import Resident
     from rawcuda.core.tensor_map import TensorMap
     from rawcuda.core.texture import Surface, Texture
     from rawcuda.core.timing import Measurement, measure

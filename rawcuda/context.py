@@ -9,9 +9,8 @@ from typing import TYPE_CHECKING
 
 from rawcuda import raw
 from rawcuda.core.context import BaseContext
-from rawcuda.core.device import Device, as_device
-from rawcuda.core.extension import api_of, resource_of
-from rawcuda.core.module import Module
+from rawcuda.core.device import Device, api_of, as_device
+from rawcuda.core.lifetime.context_state import ContextState
 from rawcuda.core.types.dtypes import Array
 from rawcuda.core.types.layout import ShapeLike
 from rawcuda.raw.calls import has_faulted
@@ -19,6 +18,7 @@ from rawcuda.raw.calls import has_faulted
 if TYPE_CHECKING:
     from numpy.typing import DTypeLike
 
+    from rawcuda.core.module import Module
     from rawcuda.device_heap import HeapCopier
     from rawcuda.trees import Flat, Tree
 
@@ -77,11 +77,15 @@ class Context(BaseContext):
 class _SharedContext(Context):
     """The context that `shared_context` returns. Other code relies on it, so closing it does nothing."""
 
+    @property
+    def state(self) -> ContextState:
+        return self._resource.state
+
     def _close(self) -> bool:
         return True
 
 
-_shared: dict[Device, Context] = {}
+_shared: dict[Device, _SharedContext] = {}
 
 
 def shared_context(device: int | Device = 0, *, driver: str | raw.Driver | None = None) -> Context:
@@ -90,7 +94,7 @@ def shared_context(device: int | Device = 0, *, driver: str | raw.Driver | None 
     It lives until the process ends, unless a kernel faults or other code resets the driver's context.
     """
     device = as_device(device, driver)
-    if (known := _shared.get(device)) and resource_of(known).state.is_alive():
+    if (known := _shared.get(device)) and known.state.is_alive():
         return known
     _forget_unusable_contexts()
     return _shared.get(device) or _shared.setdefault(device, _SharedContext(device))
@@ -104,7 +108,7 @@ def shared_contexts() -> list[Context]:
 def _forget_unusable_contexts() -> None:
     """Let go of the shared contexts that can never work again, so that their drivers can be collected."""
     for device, context in _shared.copy().items():
-        state = resource_of(context).state
+        state = context.state
         # Another thread may have replaced this context already.
         if (state.closed_reason or has_faulted(api_of(device))) and _shared.get(device) is context:
             _shared.pop(device, None)

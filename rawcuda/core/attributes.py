@@ -7,7 +7,6 @@ from functools import cache
 
 from rawcuda import raw
 from rawcuda.errors import CudaError, SymbolError
-from rawcuda.ptx.names import SymbolTable
 
 # A driver gives these statuses for an attribute that is newer than itself, or that the device lacks.
 _UNKNOWN = (raw.CUDA_ERROR_INVALID_VALUE, raw.CUDA_ERROR_UNSUPPORTED_LIMIT, raw.CUDA_ERROR_NOT_SUPPORTED)
@@ -39,7 +38,9 @@ class Attributes(Mapping[str, int]):
 
 
 @cache
-def _codes(enum_name: str, prefix: str) -> SymbolTable[int]:
+def _codes(enum_name: str, prefix: str) -> Mapping[str, int]:
+    from rawcuda.ptx.names import SymbolTable  # This would slow down `import rawcuda`.
+
     members = getattr(raw, enum_name).__members__
     codes = {name.removeprefix(prefix).lower(): int(code) for name, code in members.items()}
     del codes["max"]  # This member only counts the others.

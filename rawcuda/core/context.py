@@ -20,16 +20,11 @@ from rawcuda.core.lifetime.context_state import ContextState
 from rawcuda.core.lifetime.deferred_release import collect
 from rawcuda.core.lifetime.lease import ReleaseOrder
 from rawcuda.core.lifetime.resource import Resource
-from rawcuda.core.limits import Limits
-from rawcuda.core.loading.image import identify, read_source
-from rawcuda.core.loading.jit import JitOptions
 from rawcuda.core.memory import external
 from rawcuda.core.memory.allocation import find_allocation
 from rawcuda.core.memory.device_memory import allocate
-from rawcuda.core.module import Module
 from rawcuda.core.ordering.streams import StreamLike, resolve_stream
 from rawcuda.core.ordering.submission import Submission
-from rawcuda.core.resident import Resident
 from rawcuda.core.stream import Stream, create_stream, wrap_stream
 from rawcuda.core.transfer import copy
 from rawcuda.core.transfer.upload import upload
@@ -41,13 +36,16 @@ from rawcuda.errors import ArgumentError
 from rawcuda.raw.calls import explain_address, refusal
 from rawcuda.text import describe
 
-# Features that most programs do not use are imported by their methods, so that `import rawcuda` stays fast.
+# Most features are imported by their methods, so that `import rawcuda` stays fast.
 if TYPE_CHECKING:
     from numpy.typing import DTypeLike
 
     from rawcuda.core.graph import Graph
+    from rawcuda.core.limits import Limits
+    from rawcuda.core.module import Module
     from rawcuda.core.pool import Pool
     from rawcuda.core.reservation import Reservation
+    from rawcuda.core.resident import Resident
     from rawcuda.core.texture import Surface, Texture
 
 
@@ -116,11 +114,15 @@ class BaseContext(Closeable[Resource]):
     @property
     def limits(self) -> Limits:
         """The `CU_LIMIT_*`, to read or assign, as in `ctx.limits["malloc_heap_size"] = 2**28`."""
+        from rawcuda.core.limits import Limits
+
         return Limits(self._resource)
 
     @property
     def resident(self) -> Resident:
         """Keeps buffers and modules alive by name, for every `Context` on this driver context."""
+        from rawcuda.core.resident import Resident
+
         return Resident(self._resource)
 
     @contextmanager
@@ -316,6 +318,10 @@ class BaseContext(Closeable[Resource]):
         verbose: bool = False,
     ) -> Module:
         """Load a module from a PTX, cubin or fatbin file, or from such bytes. The options go to the JIT."""
+        from rawcuda.core.loading.image import identify, read_source
+        from rawcuda.core.loading.jit import JitOptions
+        from rawcuda.core.module import Module
+
         options = JitOptions(optimization_level, max_registers, line_info, debug_info, verbose)
         return Module(self._resource, identify(*read_source(source)), options)
 
@@ -324,7 +330,9 @@ class BaseContext(Closeable[Resource]):
 
         The options are those of `load`.
         """
+        from rawcuda.core.loading.jit import JitOptions
         from rawcuda.core.loading.linker import link
+        from rawcuda.core.module import Module
 
         if unknown := options.keys() - JitOptions._fields:
             raise ArgumentError(

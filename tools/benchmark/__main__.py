@@ -4,6 +4,7 @@ import argparse
 import dataclasses
 import json
 import platform
+from collections.abc import Callable
 from functools import partial
 from importlib import metadata
 from pathlib import Path
@@ -23,8 +24,9 @@ from tools.benchmark import (
     transfers,
     trees,
 )
+from tools.benchmark.measure import Result
 
-BENCHMARKS = {
+BENCHMARKS: dict[str, Callable[[], Result]] = {
     "launch": partial(launch.run, 4),
     "launch-20": partial(launch.run, 20),
     "launch-60": partial(launch.run, 60),

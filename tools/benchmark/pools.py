@@ -71,7 +71,8 @@ def run_reserved() -> Result:
     import cupy
     import torch
 
-    figures, targets = {}, []
+    figures: dict[str, float] = {}
+    targets = []
     for mix, events in [("a transformer", _transformer_events()), ("random sizes", _random_events())]:
         with rawcuda.Context(driver="cuda") as ctx:
             pool, their_pool = ctx.create_pool(), cupy.cuda.MemoryPool()

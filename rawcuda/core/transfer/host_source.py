@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import ctypes
 from collections.abc import Callable
+from typing import cast
 
 import numpy as np
 
@@ -57,7 +58,8 @@ def queue_write(job: Submission, target: Region, value: object, convert: Callabl
 def _memory_of(value: object) -> Array | None:
     """Return a view of the memory that holds a value, or None if it is a number, a list or the like."""
     if isinstance(value, ctypes.Array) or (isinstance(value, memoryview) and value.c_contiguous):
-        return np.frombuffer(value, np.uint8)  # NumPy cannot read every format that these can have.
+        # NumPy cannot read every format that these can have.
+        return np.frombuffer(cast(memoryview, value), np.uint8)
     has_memory = isinstance(value, np.ndarray | memoryview) or is_host_tensor(value)
     return view_on_host(value) if has_memory else None
 
