@@ -111,7 +111,7 @@ def _definition(value: Any) -> ast.ClassDef | ast.FunctionDef:
 
 def _alias(module: ModuleType, name: str) -> Entry | None:
     """Return the entry of a type alias that a module imports, or None if the name is something else."""
-    for node in _tree(module.__name__).body:
+    for node in ast.walk(_tree(module.__name__)):
         if isinstance(node, ast.ImportFrom) and node.module and any(n.name == name for n in node.names):
             for line in _tree(node.module).body:
                 if isinstance(line, ast.AnnAssign) and line.value and ast.unparse(line.target) == name:
