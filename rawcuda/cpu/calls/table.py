@@ -21,9 +21,11 @@ IMPLEMENTED: dict[str, Call] = {}
 # wait for an event, or that allocate or free in stream order, are unsafe too. They check that themselves,
 # because it depends on their arguments.
 _UNSAFE_DURING_CAPTURE = {
+    "cuArray3DCreate",
     "cuCtxSetLimit",
     "cuGraphExecDestroy",
     "cuGraphInstantiate",
+    "cuMemAdvise_v8000",
     "cuMemAlloc",
     "cuMemAllocHost",
     "cuMemAllocManaged",
@@ -39,6 +41,8 @@ _UNSAFE_DURING_CAPTURE = {
     "cuModuleUnload",
     "cuStreamQuery",
     "cuStreamSynchronize",
+    "cuSurfObjectCreate",
+    "cuTexObjectCreate",
 }
 
 
