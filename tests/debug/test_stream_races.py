@@ -36,7 +36,7 @@ def test_the_whole_report(ctx, kernels, streams, x):
     y, (first, second) = ctx.alloc(64, np.int32), streams
     kernels["set_every"].launch(x, 5, 1, 7, grid=1, block=8, stream=first)
     kind, text = caught(lambda: kernels["copy_ints"].launch(y, x, grid=1, block=64, stream=second))
-    headline, earlier, later, advice = text.split("\n  ")
+    headline, earlier, later, advice, *_ = text.split("\n  ")
     assert kind == "stream_race"
     assert headline.startswith(
         "kernel copy_ints reads memory that kernel set_every writes on another stream, "

@@ -35,11 +35,8 @@ class Case(NamedTuple):
 
 
 def cases(ctx: rawcuda.Context) -> Iterator[Case]:
-    """Yield the launches, on arrays that lie among many other allocations."""
-    others = [ctx.alloc(4096, np.uint8) for _ in range(ALLOCATIONS // 2)]
+    """Yield the launches, which share three large arrays."""
     out, x, y = (ctx.alloc(ELEMENTS, np.float32) for _ in range(3))
-    others += (ctx.alloc(4096, np.uint8) for _ in range(ALLOCATIONS // 2))
-    ctx.resident["others"] = ctx.upload_tree(others)
     for buffer in (out, x, y):
         buffer.fill(0.5)
     kernels, halves, rows = (
@@ -132,6 +129,7 @@ def run() -> Result:
         rawcuda.Context(driver="cuda") as plain,
         rawcuda.Context(driver=rawcuda.debug.Debugger("cuda")) as checked,
     ):
+        _others = [checked.alloc(4096, np.uint8) for _ in range(ALLOCATIONS)]
         seconds = {
             ours.name: interleaved(
                 {"plain": to_completion(plain, theirs), "checked": to_completion(checked, ours)}, ROUNDS

@@ -78,9 +78,10 @@ class Runner:
             with made_current(cu, self._context.handle):
                 if overdue:
                     run.footprint = None  # The accesses of several launches cannot be told apart.
-                    cu.cuStreamWaitEvent(stream, self._done, 0)
-                elif not self._done:
+                if not self._done:
                     cu.cuEventCreate(self._done, raw.CU_EVENT_DISABLE_TIMING)
+                # An overdue launch may still be running, or the copies that prepared one which then failed.
+                cu.cuStreamWaitEvent(stream, self._done, 0)
                 run.add_launch(cu, calls)
                 if self._watch:
                     self._watch.prepare(run, calls, stream)

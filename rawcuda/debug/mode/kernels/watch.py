@@ -20,7 +20,7 @@ from rawcuda.debug.mode.kernels.page_bitmaps import PageBitmaps
 from rawcuda.debug.mode.kernels.run import Run, widest
 from rawcuda.debug.mode.kernels.zone_tables import MAX_TABLES, ZoneTables, pack_zones
 from rawcuda.debug.mode.ledger import ContextRecord, Ledger, ModuleRecord
-from rawcuda.debug.mode.rewrite.emitter import SHARED_OFFSET_MASK
+from rawcuda.debug.mode.rewrite.emitter import SHARED_OFFSET_MASK, is_dynamic_shared
 from rawcuda.debug.mode.rewrite.module import WATCH
 from rawcuda.debug.mode.rewrite.sites import (
     SLOT_BYTES,
@@ -219,11 +219,12 @@ def _variable_bounds(run: Run, site: Site, witness: _Witness) -> Bounds | None:
         return Bounds(start, nbytes, "the block's shared memory")
     name = repr(variable.source_name)
     label = {
-        "shared": f"shared variable {name}" if variable.nbytes else "the dynamic shared memory",
+        "shared": "the dynamic shared memory" if is_dynamic_shared(variable) else f"shared variable {name}",
         "local": "the thread's local memory" if "local_depot" in name else f"local variable {name}",
     }.get(variable.space, f"global {name}")
     block = run.access_map.ledger.block_at(start) if variable.space == "global" else None
-    return Bounds(start, variable.nbytes or nbytes, label, variable.space != "const", block)
+    is_constant = variable.space == "const"  # A write to one is checked against a size of zero.
+    return Bounds(start, (variable.nbytes or 0) if is_constant else nbytes, label, not is_constant, block)
 
 
 def _pack(numbers: list[int]) -> bytes:

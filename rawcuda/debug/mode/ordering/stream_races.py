@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import sys
 import threading
 import weakref
 from collections import Counter, deque
@@ -247,6 +248,7 @@ def _describe_conflict(later: Operation, conflict: Conflict, where: str) -> list
         *(f"{one.what} was queued at {one.place}, on {one.timeline.name}" for one in (earlier, later)),
         "before the second, make its stream wait for the first: second_stream.wait(first_stream.record()), "
         "or call first_stream.synchronize()",
+        *_unseen_waits_note(),
     ]
 
 
@@ -258,4 +260,13 @@ def _describe_change(copy: PinnedCopy, where: str) -> list[str]:
         f"{operation.what} was queued at {operation.place}, on {operation.timeline.name}",
         f"the change was made before {here()}",
         "before changing the array, wait for the copy with stream.synchronize() or with an event",
+        *_unseen_waits_note(),
+    ]
+
+
+def _unseen_waits_note() -> list[str]:
+    if {"torch", "cupy", "jax"}.isdisjoint(sys.modules):
+        return []
+    return [
+        "debug mode cannot see another library's waits, such as torch.cuda.synchronize()"
     ]

@@ -21,6 +21,11 @@ class ModuleFacts(NamedTuple):
     records_footprint: bool
 
 
+def is_dynamic_shared(variable: Variable) -> bool:
+    """Return whether a variable stands for the dynamic shared memory, whatever length it is declared with."""
+    return variable.space == "shared" and (variable.linkage == "extern" or not variable.nbytes)
+
+
 class Emitter:
     """Collects instructions, and the new registers that they use. `str()` gives them as one block."""
 
@@ -73,7 +78,9 @@ class Emitter:
         """Return how many bytes of a variable an access may use, as a number or a 32-bit register."""
         if access.writes and variable.space == "const":
             return 0
-        return variable.nbytes or self.compute("b32", "mov.u32", "%dynamic_smem_size")
+        if is_dynamic_shared(variable):
+            return self.compute("b32", "mov.u32", "%dynamic_smem_size")
+        return variable.nbytes or 0
 
     def shared_memory_end(self) -> str:
         """Return the shared address at which the block's shared memory ends."""

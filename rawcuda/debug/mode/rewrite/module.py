@@ -9,7 +9,7 @@ from functools import cache
 from typing import NamedTuple
 
 from rawcuda.debug.mode.rewrite.accesses import Access, accesses_of
-from rawcuda.debug.mode.rewrite.emitter import ModuleFacts
+from rawcuda.debug.mode.rewrite.emitter import ModuleFacts, is_dynamic_shared
 from rawcuda.debug.mode.rewrite.origins import Origin, Origins, ParameterWord
 from rawcuda.debug.mode.rewrite.scopes import Scope, instructions_in
 from rawcuda.debug.mode.rewrite.segments import segments_of
@@ -27,7 +27,7 @@ from rawcuda.debug.mode.rewrite.sites import (
 )
 from rawcuda.debug.mode.rewrite.skipping import Edit, segment_edits
 from rawcuda.errors import ImageError
-from rawcuda.ptx import Description, Function, Variable
+from rawcuda.ptx import Description, Function, Parameter, Variable
 from rawcuda.ptx.description import body_of, body_start
 from rawcuda.ptx.locations import describe_location
 from rawcuda.ptx.source import Source
@@ -124,7 +124,7 @@ class RewrittenModule:
 
     def _declarations(self, variables: list[Variable]) -> str:
         """Return what the added code needs to have declared, on one line."""
-        alignments = [v.alignment for v in variables if v.space == "shared" and not v.nbytes]
+        alignments = [v.alignment for v in variables if is_dynamic_shared(v)]
         return " ".join(
             [
                 f" .visible .global .align 8 .u64 {WATCH};",
@@ -198,6 +198,8 @@ class RewrittenModule:
                 return None
             if origin.nbytes or origin.space == "shared":
                 return origin
+        if isinstance(origin, Parameter):  # This is the address of a parameter itself.
+            return None
         if not access.is_wide:
             return WholeSharedMemory() if access.space == "shared" else None
         if isinstance(origin, ParameterWord):
