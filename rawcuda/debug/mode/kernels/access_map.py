@@ -64,7 +64,8 @@ class AccessMap:
 
     def argument_zones(self) -> list[Zone]:
         """Return the zones that only this run's arguments lead to, in order."""
-        return [zone for zone in self._own_zones(NEAR_NULL, BEYOND_ANY_MEMORY) if zone.start != UNKNOWN]
+        zones = self._own_zones(NEAR_NULL, BEYOND_ANY_MEMORY) if self._origins else ()
+        return [zone for zone in zones if zone.start != UNKNOWN]
 
     def object_at(self, address: int) -> Bounds | None:
         """Return the live or freed object that a report should relate an address to, or None."""

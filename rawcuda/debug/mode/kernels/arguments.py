@@ -104,8 +104,8 @@ class ArgumentNotes:
         return bounds
 
     def _storage(self, array: object, region: Region) -> Span | None:
-        storage, extent = storage_of(array), region.extent
-        if storage is None or not (storage.holds(extent.start, len(extent)) and region.address):
+        storage = None if array is None else storage_of(array)
+        if not (storage and region.address and storage.holds(region.extent.start, len(region.extent))):
             return None
         if self._races and (owner := storage_owner(array)) is not None:
             self._races.forget_memory_with(owner, storage)

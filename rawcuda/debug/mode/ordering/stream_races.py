@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from rawcuda import raw
-from rawcuda.core.extension import FastCalls, memory_kind, poll_until_done
+from rawcuda.core.extension import STATES, FastCalls, memory_kind, poll_until_done
 from rawcuda.debug.extents import Extent
 from rawcuda.debug.mode.ordering.footprint import PAGE_BYTES, Footprint
 from rawcuda.debug.mode.ordering.history import Conflict, History, Operation
@@ -45,16 +45,8 @@ class StreamRaces:
         self._dropped: deque[Span] = deque()
 
     def add_stream(self, stream: int, context_id: int | None, is_blocking: bool) -> None:
-        place = here()
-        is_own = place.called in (
-            "__init__",
-            "shared_context",
-            "create",
-            "current",
-        )  # A `Context` is being made.
-        name = "the context's own stream" if is_own and is_blocking else f"the stream made at {place}"
         with self._lock:
-            self._timelines.streams[stream] = Timeline(name, context_id, is_blocking)
+            self._timelines.streams[stream] = Timeline(stream, here(), context_id, is_blocking)
 
     def forget_handle(self, handle: int, *, is_event: bool) -> None:
         with self._lock:
@@ -245,7 +237,7 @@ def _describe_conflict(later: Operation, conflict: Conflict, where: str) -> list
         f"{later.what} {_VERBS[conflict.kind]} memory that {earlier.what} "
         f"{_VERBS[conflict.earlier_kind]} on another stream, and nothing orders them: "
         f"{conflict.address:#x} {where}",
-        *(f"{one.what} was queued at {one.place}, on {one.timeline.name}" for one in (earlier, later)),
+        *map(_describe_operation, (earlier, later)),
         "before the second, make its stream wait for the first: second_stream.wait(first_stream.record()), "
         "or call first_stream.synchronize()",
         *_unseen_waits_note(),
@@ -253,20 +245,26 @@ def _describe_conflict(later: Operation, conflict: Conflict, where: str) -> list
 
 
 def _describe_change(copy: PinnedCopy, where: str) -> list[str]:
-    operation, direction = copy.operation, "to" if copy.extent.is_destination else "from"
+    direction = "to" if copy.extent.is_destination else "from"
     return [
         f"the host changed pinned memory while a copy {direction} it was still queued: "
         f"{copy.start:#x} {where}",
-        f"{operation.what} was queued at {operation.place}, on {operation.timeline.name}",
+        _describe_operation(copy.operation),
         f"the change was made before {here()}",
         "before changing the array, wait for the copy with stream.synchronize() or with an event",
         *_unseen_waits_note(),
     ]
 
 
+def _describe_operation(operation: Operation) -> str:
+    timeline = operation.timeline
+    stream = f"the stream made at {timeline.made}" if timeline.made else "the default stream"
+    if any(state.streams.own == timeline.handle for state in list(STATES.values())):
+        stream = "the context's own stream"
+    return f"{operation.what} was queued at {operation.place}, on {stream}"
+
+
 def _unseen_waits_note() -> list[str]:
     if {"torch", "cupy", "jax"}.isdisjoint(sys.modules):
         return []
-    return [
-        "debug mode cannot see another library's waits, such as torch.cuda.synchronize()"
-    ]
+    return ["debug mode cannot see another library's waits, such as torch.cuda.synchronize()"]

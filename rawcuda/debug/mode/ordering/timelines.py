@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import TypeAlias
 
 from rawcuda import raw
+from rawcuda.debug.mode.places import Place
 
 # A clock says how many operations of each stream come before some point. It leaves out finished operations.
 Clock: TypeAlias = "dict[Timeline, int]"
@@ -16,7 +17,8 @@ Clock: TypeAlias = "dict[Timeline, int]"
 class Timeline:
     """One stream. Its operations are numbered from 1, and the host has waited for those up to `finished`."""
 
-    name: str
+    handle: int
+    made: Place | None  # This is None for a default stream.
     context_id: int | None  # This is None for a stream of a green context.
     is_blocking: bool  # It is ordered with its context's default stream.
     queued: int = 0
@@ -39,7 +41,7 @@ class Timelines:
 
     def default_stream(self, context_id: int) -> Timeline:
         if context_id not in self._defaults:
-            self._defaults[context_id] = Timeline("the default stream", context_id, is_blocking=False)
+            self._defaults[context_id] = Timeline(raw.CU_STREAM_LEGACY, None, context_id, is_blocking=False)
         return self._defaults[context_id]
 
     def is_foreign(self, stream: int) -> bool:
