@@ -6,7 +6,6 @@ import rawcuda
 from rawcuda import raw
 from tests.support import once
 
-only_rewritten = pytest.mark.parametrize("driver", ["cuda", "cpu, rewritten"], indirect=True)
 only_on_gpu = pytest.mark.parametrize("driver", ["cuda"], indirect=True)
 
 
@@ -26,9 +25,24 @@ class WithoutOwnChecks(PassThrough):
     """The CPU driver as if it were a GPU, with no checks for kernels and no wait for all streams."""
 
     def resolve(self, symbol, version, argtypes):
-        if symbol != raw.CAPABILITIES_SYMBOL:
-            return super().resolve(symbol, version, argtypes)
-        return raw.load(self.inner).capabilities._replace(check_module=None, wait_for_all_streams=None).report
+        if symbol == raw.CAPABILITIES_SYMBOL:
+            capabilities = raw.load(self.inner).capabilities
+            return capabilities._replace(check_module=None, wait_for_all_streams=None).report
+        real = super().resolve(symbol, version, argtypes)
+
+        def get_attribute(answer, attribute, device):
+            status = real(answer, attribute, device)
+            if attribute == raw.CU_DEVICE_ATTRIBUTE_RESERVED_SHARED_MEMORY_PER_BLOCK:
+                answer.value = 8 << 20  # The CPU driver spreads shared variables over this many addresses.
+                return raw.CUDA_SUCCESS
+            return status
+
+        return get_attribute if symbol == "cuDeviceGetAttribute" else real
+
+
+def rewriting(cu):
+    """Return a debugger that rewrites PTX, even on the CPU driver."""
+    return rawcuda.debug.Debugger(WithoutOwnChecks(cu.driver) if cu.capabilities.check_module else cu.driver)
 
 
 def caught(function, *arguments, **options):

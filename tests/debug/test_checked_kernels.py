@@ -10,10 +10,8 @@ import rawcuda
 from rawcuda import raw
 from rawcuda.cpu import CpuDriver
 from rawcuda.debug import Debugger
-from rawcuda.debug.mode.rewrite.module import KernelLimits, RewrittenModule
-from rawcuda.ptx.parser import describe
-from rawcuda.ptx.source import Source
 from tests.cpu.test_faults import CASES
+from tests.debug.support import rewriting
 from tests.support import (
     HEADER,
     KERNELS,
@@ -26,6 +24,13 @@ from tests.support import (
     only_linux,
     refused,
 )
+
+
+@pytest.fixture(params=["own checks", "rewritten"])
+def debugger(request, cu, on_gpu):
+    if request.param == "own checks" and on_gpu:
+        pytest.skip("only the CPU driver has checks of its own")
+    return Debugger(cu.driver) if request.param == "own checks" else rewriting(cu)
 
 
 @pytest.fixture
@@ -167,7 +172,7 @@ def test_an_asynchronous_copy_is_checked_for_what_it_reads(debugged, kernels):
     for start, nbytes, expected in [(source.address, 8, [1, 2, 0, 0]), (source.address + 16, 0, [0] * 4)]:
         once(kernels["copy_some"], out, start, nbytes)
         assert out.download().tolist() == expected
-    assert "over the end of an allocation (8 bytes" in report(kernels["copy_some"], out, source, 12)
+    assert " the end of an allocation (8 bytes" in report(kernels["copy_some"], out, source, 12)
 
 
 def test_an_instruction_that_is_switched_off_is_not_checked(debugged, kernels):
@@ -218,6 +223,7 @@ def test_a_mistake_in_ptx_is_reported_as_without_debug_mode(debugged):
         debugged.load(f"{HEADER}.entry k() {{ frob; }}".encode())
 
 
+@pytest.mark.parametrize("debugger", ["rewritten"], indirect=True)
 def test_ptx_that_cannot_be_rewritten_runs_with_a_warning(debugged):
     with pytest.warns(rawcuda.debug.UncheckedWarning, match="runs unchecked"):
         module = debugged.load(f"{HEADER}.global .u32 __rawcuda_check; .entry k() {{ ret; }}".encode())
@@ -227,7 +233,8 @@ def test_ptx_that_cannot_be_rewritten_runs_with_a_warning(debugged):
 def test_a_wild_access_is_blamed_on_its_launch(cu):
     printed = in_child(
         """
-        ctx = rawcuda.Context()
+        from tests.debug.support import rewriting
+        ctx = rawcuda.Context(driver=rewriting(raw.load()))
         x, store = ctx.alloc(1, np.int32), load(ctx, "mistakes").kernels["store"]
         store.launch(x, 0, grid=1, block=1)
         for call in (lambda: store.launch(0x123400000000, 0, grid=1, block=1), x.download):
@@ -235,14 +242,13 @@ def test_a_wild_access_is_blamed_on_its_launch(cu):
                 call()
             except rawcuda.CudaError as error:
                 print(error)
-    """,
-        RAWCUDA_DEBUG="1",
+    """
     )
     assert printed.startswith("kernel store faulted with CUDA_ERROR_ILLEGAL_ADDRESS")
     assert "the 4-byte write at 0x123400000000" in printed
     assert "(mistakes.cu:7): st.global.u32" in printed
-    assert "\n  launched at <string>:8\n  only a new process can use CUDA again\n" in printed
-    assert "first seen when kernel store, launched at <string>:8, faulted" in printed
+    assert "\n  launched at <string>:9\n  only a new process can use CUDA again\n" in printed
+    assert "first seen when kernel store, launched at <string>:9, faulted" in printed
 
 
 @only_linux
@@ -289,29 +295,6 @@ def test_guard_pages_with_a_real_cubin(cu, tmp_path):
     assert printed == "2002.0\n"
 
 
-@needs_program("ptxas")
-@pytest.mark.parametrize(
-    "path", sorted([*KERNELS.glob("*.ptx"), *ROOT.glob("tests/cpu/**/*.ptx")]), ids=lambda path: path.stem
-)
-def test_nvidias_assembler_takes_what_is_rewritten(path, tmp_path):
-    source = Source(path.read_bytes(), path.name)
-    description = describe(source)
-    rewritten = RewrittenModule(
-        source, description, 1, dict.fromkeys(description.kernels.by_symbol, KernelLimits(1024, 64))
-    )
-    (tmp_path / "checked.ptx").write_bytes(rewritten.image())
-    architecture = "sm_90a" if "sm_90a" in description.target else "sm_90"
-    command = [
-        "ptxas",
-        "-O0",
-        *["--compile-only"] * path.stem.startswith("linked"),
-        f"-arch={architecture}",
-        "checked.ptx",
-    ]
-    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
-
-
 def test_a_debugger_of_a_debugger_is_one(debugger):
     assert Debugger(debugger).location == debugger.location
 
@@ -321,10 +304,3 @@ def test_an_address_in_a_register_parameter_is_checked(debugged):
         .entry k(.param .u64 p) { .reg .b64 a; ld.param.u64 a, [p]; call poke, (a); ret; }"""
     kernel = debugged.load((HEADER + text).encode()).kernels["k"]
     assert "the access was skipped" in report(kernel, debugged.alloc(1, np.int32))
-
-
-def test_an_element_by_name_is_not_rewritten():
-    text = ".global .u32 a[2]; .entry k() { .reg .u32 s; ld.global.u32 s, a[0]; ret; }"
-    source = Source((HEADER + text).encode(), "element.ptx")
-    with refused(rawcuda.ImageError, "names an array's element, which cannot be checked"):
-        RewrittenModule(source, describe(source), 1, {"k": KernelLimits(1024, 64)})

@@ -1,4 +1,4 @@
-"""Real programs, from several compilers, give the same results when checked, and no report."""
+"""Real programs, from several compilers, give the same results when rewritten, and no report."""
 
 import pytest
 
@@ -16,6 +16,7 @@ from tests.cpu.test_programs import (  # noqa: F401
     test_threads_that_wait_for_each_other,
     test_triton,
 )
+from tests.debug.support import rewriting
 from tests.support import needs_program
 
 _contexts = {}
@@ -25,7 +26,7 @@ _contexts = {}
 def ctx(cu):
     """One for each driver, so that each large module is rewritten once."""
     if cu not in _contexts:
-        _contexts[cu] = rawcuda.Context(driver=rawcuda.debug.Debugger(cu.driver))
+        _contexts[cu] = rawcuda.Context(driver=rewriting(cu))
     return _contexts[cu]
 
 

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 import rawcuda
 from rawcuda.core.types.layout import Layout, Region
 from rawcuda.debug.mode.kernels.bounds import Bounds
-from tests.debug.support import caught, mistake, only_on_gpu, only_rewritten
+from tests.debug.support import caught, mistake, only_on_gpu
 from tests.support import load, once
 
 
@@ -124,7 +124,6 @@ def test_the_kinds(ctx, kernels):
     assert mistake(kernels["to_a_constant"])[0] == "read_only"
 
 
-@only_rewritten
 @pytest.mark.parametrize(
     ("name", "argument", "kind", "message"),
     [
@@ -136,7 +135,7 @@ def test_the_kinds(ctx, kernels):
         ),
         ("past_shared", -1, "out_of_bounds", "4 bytes before the start of shared variable"),
         ("past_shared", 101, "out_of_bounds", "4 bytes past the end of the dynamic shared memory (0 bytes"),
-        ("past_local", 9, "out_of_bounds", "4 bytes past the end of the thread's local memory (32 bytes"),
+        ("past_local", 9, "out_of_bounds", "4 bytes past the end of a local variable (32 bytes"),
         ("read_constant", 4, "out_of_bounds", "0 bytes past the end of global 'constants' (16 bytes"),
         (
             "misuse_heap",
@@ -145,7 +144,7 @@ def test_the_kinds(ctx, kernels):
             "0 bytes past the end of a block from a kernel's malloc (16 bytes",
         ),
         ("misuse_heap", 1, "freed", "0 bytes into a block from a kernel's malloc (16 bytes"),
-        ("misuse_heap", 2, "freed", ": the free of 0x"),
+        ("misuse_heap", 2, "freed", "which was freed"),
     ],
 )
 def test_the_other_kinds_of_memory(ctx, kernels, name, argument, kind, message):

@@ -193,7 +193,7 @@ def _replace_with_rewritten(
         description,
         next(_module_numbers),
         {symbol: _limits_of(cu, module, symbol) for symbol, kernel in kernels.items() if kernel.has_body},
-        reserved_shared_bytes=_reserved_shared_bytes(cu),
+        reserved_shared_bytes=device_attribute(cu, raw.CU_DEVICE_ATTRIBUTE_RESERVED_SHARED_MEMORY_PER_BLOCK),
         records_footprint=monitor.options.races,
     )
     count = len(options)
@@ -213,11 +213,3 @@ def _limits_of(cu: raw.Api, module: ModuleRecord, symbol: str) -> KernelLimits:
     cu.cuFuncGetAttribute(threads := ctypes.c_int(), raw.CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK, function)
     cu.cuFuncGetAttribute(registers := ctypes.c_int(), raw.CU_FUNC_ATTRIBUTE_NUM_REGS, function)
     return KernelLimits(threads.value, registers.value)
-
-
-def _reserved_shared_bytes(cu: raw.Api) -> int:
-    if (
-        cu.capabilities.host_address
-    ):  # A simulated device spreads its shared variables over far more addresses.
-        return 8 << 20
-    return device_attribute(cu, raw.CU_DEVICE_ATTRIBUTE_RESERVED_SHARED_MEMORY_PER_BLOCK)

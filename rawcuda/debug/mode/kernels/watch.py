@@ -220,7 +220,7 @@ def _variable_bounds(run: Run, site: Site, witness: _Witness) -> Bounds | None:
     name = repr(variable.source_name)
     label = {
         "shared": "the dynamic shared memory" if is_dynamic_shared(variable) else f"shared variable {name}",
-        "local": "the thread's local memory" if "local_depot" in name else f"local variable {name}",
+        "local": "a local variable" if "local_depot" in name else f"local variable {name}",
     }.get(variable.space, f"global {name}")
     block = run.access_map.ledger.block_at(start) if variable.space == "global" else None
     is_constant = variable.space == "const"  # A write to one is checked against a size of zero.
