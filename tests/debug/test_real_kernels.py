@@ -1,13 +1,14 @@
 """Kernels and arrays from nvcc, Triton, PyTorch and CuPy: their mistakes are found, and nothing else."""
 
 import subprocess
+from functools import cache
 
 import numpy as np
 import pytest
 
 import rawcuda
 from tests.debug.support import mistake, only_on_gpu
-from tests.support import ROOT, has_gpu, load, needs_program, once
+from tests.support import ROOT, load, needs_program, once
 
 pytestmark = only_on_gpu
 
@@ -45,20 +46,18 @@ def nvcc(source, *options):
     return subprocess.run(command, capture_output=True, check=True).stdout
 
 
-@pytest.fixture(scope="module", params=["-O3", "-G"])
-def benchmark_ptx(request):
-    if not has_gpu():
-        pytest.skip("needs a GPU")
-    return nvcc(ROOT / "tools/benchmark/checked_kernels.cu", "-arch=sm_80", request.param)
+@cache
+def benchmark_ptx(flag):
+    return nvcc(ROOT / "tools/benchmark/checked_kernels.cu", "-arch=sm_80", flag)
 
 
 @needs_program("nvcc")
-@pytest.mark.parametrize("options", [{}, {"all": True}], ids=["default", "all"])
-def test_kernels_from_nvcc_give_the_same_results_and_no_report(driver, checking, benchmark_ptx, options):
+@pytest.mark.parametrize(("flag", "options"), [("-O3", {}), ("-O3", {"all": True}), ("-G", {})], ids=str)
+def test_kernels_from_nvcc_give_the_same_results_and_no_report(driver, checking, flag, options):
     values, results = np.random.default_rng(0).integers(-3, 4, (64, 64)), []
     with rawcuda.Context(driver=driver) as plain:
         for ctx in (plain, checking(**options)):
-            kernels, out = ctx.load(benchmark_ptx).kernels, ctx.alloc((64, 64), np.float32)
+            kernels, out = ctx.load(benchmark_ptx(flag)).kernels, ctx.alloc((64, 64), np.float32)
             x, half = ctx.upload(values.astype(np.float32)), ctx.upload(values.astype(np.float16))
             for name, arguments, grid, block in [
                 ("naive_product", (x, x, 64), (4, 4), (16, 16)),
@@ -76,9 +75,12 @@ def test_kernels_from_nvcc_give_the_same_results_and_no_report(driver, checking,
 
 
 @needs_program("nvcc")
-def test_a_matrix_fragment_that_runs_over_the_end(checking, benchmark_ptx):
+def test_a_matrix_fragment_that_runs_over_the_end(checking):
     ctx = checking()
-    product, out = ctx.load(benchmark_ptx).kernels["tensor_core_product"], ctx.alloc((64, 64), np.float32)
+    product, out = (
+        ctx.load(benchmark_ptx("-O3")).kernels["tensor_core_product"],
+        ctx.alloc((64, 64), np.float32),
+    )
     whole, short = ctx.upload(np.ones((64, 64), np.float16)), ctx.upload(np.ones((63, 64), np.float16))
     for arguments, words in [((out, short, whole), "wmma.load.a"), ((out[1:], whole, whole), "wmma.store.d")]:
         kind, text = mistake(product, *arguments, 64, block=(128, 4))

@@ -4,8 +4,12 @@ import re
 
 import numpy as np
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 import rawcuda
+from rawcuda.debug.mode.ordering.footprint import PAGE_BYTES, Footprint
+from rawcuda.raw.kernel_checks import AccessKind
 from tests.debug.support import caught, mistake, only_on_gpu
 from tests.support import load, once
 
@@ -180,3 +184,24 @@ def test_large_footprints_and_staged_copies(ctx, streams):
         store.launch(x, half * count, grid=count // 256, block=256, stream=stream)
     assert f"is {4 * count - 4:,} bytes into" in mistake(store, x, count - 1, block=2, stream=streams[1])[1]
     assert x.download().sum() == 2 * count
+
+
+@settings(max_examples=40)
+@given(
+    st.sampled_from([1, 4, 16, 48]),
+    st.sampled_from([50, 1 << 16]),
+    st.lists(st.integers(0, 1 << 16), max_size=9),
+)
+def test_a_footprint_has_exactly_the_bytes_that_were_used(nbytes, reach, indices):
+    addresses, footprint = [nbytes * (10**6 + index % reach) for index in indices], Footprint()
+    footprint.add_accesses(AccessKind.READ, np.array(addresses, np.uint64), nbytes)
+    found = {
+        page * PAGE_BYTES + byte
+        for page, _, mask in footprint
+        for byte in np.flatnonzero(
+            np.unpackbits(
+                np.frombuffer(mask.to_bytes(PAGE_BYTES // 8, "little"), np.uint8), bitorder="little"
+            )
+        ).tolist()
+    }
+    assert found == {address + byte for address in addresses for byte in range(nbytes)}

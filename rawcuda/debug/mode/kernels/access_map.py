@@ -14,8 +14,6 @@ from rawcuda.spans import BEYOND_ANY_MEMORY, NEAR_NULL, OverlappingSpans, Span
 # This is the `start` of a zone about which nothing is known.
 UNKNOWN = 2**64 - 1
 NOT_KNOWN = "is in memory that was allocated outside debug mode"
-# For an address outside every block, `zone_at` looks no further ahead than this.
-_LOOKAHEAD_BYTES = 1 << 20
 
 
 class Zone(NamedTuple):
@@ -53,13 +51,13 @@ class AccessMap:
             self._origins[word] = self._follow_outside_ledger(cu, word, is_pointer)
         return self._origins[word]
 
-    def zone_at(self, address: int) -> Zone:
-        """Return a zone that contains an address."""
+    def zone_at(self, address: int, lookahead: int = 1) -> Zone:
+        """Return a zone that contains an address. Outside every block, it ends within `lookahead` bytes."""
         if address < NEAR_NULL or address >= BEYOND_ANY_MEMORY:
             return Zone(0, NEAR_NULL, 0) if address < NEAR_NULL else Zone(BEYOND_ANY_MEMORY, UNKNOWN + 1, 0)
         if block := self.ledger.block_at(address):
             return _zone_of(block)
-        zone = ledger_zones(self.ledger, address, address + _LOOKAHEAD_BYTES)[0]
+        zone = ledger_zones(self.ledger, address, address + lookahead)[0]
         return zone if zone.start != UNKNOWN else next(self._own_zones(zone.low, zone.high))
 
     def argument_zones(self) -> list[Zone]:
@@ -95,7 +93,9 @@ class AccessMap:
             label = f"another library's {known.label}"
             self.foreign.add(Grant(known.start, known.nbytes, label, True))
             # Memory without a context may have been mapped piece by piece, and continue in the next piece.
-            is_whole = known.context is not None and not self.ledger.live_near(known.start, known.nbytes)
+            is_whole = known.context is not None and not self.ledger.blocks.overlapping(
+                known.start, known.nbytes
+            )
             return (
                 Bounds(known.start, known.nbytes, label)
                 if is_whole and self.zone_at(word).write_end

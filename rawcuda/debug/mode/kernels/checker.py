@@ -14,6 +14,9 @@ from rawcuda.errors import KernelErrorKind
 from rawcuda.raw.kernel_checks import AccessKind, BadAccess
 from rawcuda.spans import Span
 
+# A search outside the ledger's blocks settles this many bytes at a time.
+_LOOKAHEAD_BYTES = 4096
+
 
 class Checker:
     """The `KernelChecker` of one context. It answers for `run`, which the context's `Runner` sets.
@@ -68,7 +71,7 @@ def _search(run: Run, addresses: NDArray[np.uint64], nbytes: int, writes: bool) 
     order = np.argsort(addresses, kind="stable")
     ascending, is_illegal, first = addresses[order], np.zeros(len(addresses), bool), 0
     while first < len(ascending):
-        zone = run.access_map.zone_at(int(ascending[first]))
+        zone = run.access_map.zone_at(int(ascending[first]), _LOOKAHEAD_BYTES)
         last = int(np.searchsorted(ascending, np.uint64(zone.high - 1), "right"))
         if zone.start == UNKNOWN:
             run.unchecked_count += last - first

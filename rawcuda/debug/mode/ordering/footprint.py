@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
@@ -21,13 +21,17 @@ class Footprint:
 
     def __init__(self) -> None:
         self._masks: dict[tuple[int, AccessKind], int] = {}
-        self._marks: dict[tuple[int, AccessKind], NDArray[np.bool_]] = {}  # NumPy can index these in bulk.
+        # These have a flag for each access of one size that fits in a page. NumPy can index them in bulk.
+        self._marks: dict[tuple[int, AccessKind, int], NDArray[np.bool_]] = {}
 
     def __iter__(self) -> Iterator[tuple[int, AccessKind, int]]:
         """Yield each page's number with a kind of access and its mask."""
         while self._marks:
-            (page, kind), marks = self._marks.popitem()
-            self.add_bitmap(kind, page, np.packbits(marks, bitorder="little").tobytes())
+            (page, kind, nbytes), marks = self._marks.popitem()
+            if marks.all():
+                self._add(kind, page, _WHOLE_PAGE)
+            elif marks.any():
+                self.add_bitmap(kind, page, np.packbits(marks.repeat(nbytes), bitorder="little").tobytes())
         return ((page, kind, mask) for (page, kind), mask in sorted(self._masks.items()))
 
     def add_bitmap(self, kind: AccessKind, page: int, bitmap: bytes) -> None:
@@ -55,16 +59,36 @@ class Footprint:
         """Add the accesses that many threads make with one instruction."""
         if not len(addresses):
             return
-        if PAGE_BYTES % nbytes or (addresses % np.uint64(nbytes)).any():
+        is_single = len(addresses) == 1
+        if (
+            PAGE_BYTES % nbytes
+            or int(addresses[0] if is_single else np.bitwise_or.reduce(addresses)) % nbytes
+        ):
             for address in np.unique(addresses).tolist():
                 self.add_range(kind, address, nbytes)
             return
-        pages, offsets = np.divmod(np.sort(addresses, kind="stable"), np.uint64(PAGE_BYTES))
-        cuts = [0, *(np.flatnonzero(np.diff(pages)) + 1).tolist(), len(pages)]
-        for first, last in itertools.pairwise(cuts):
-            if (key := (int(pages[first]), kind)) not in self._marks:
-                self._marks[key] = np.zeros(PAGE_BYTES, bool)
-            self._marks[key].reshape(-1, nbytes)[offsets[first:last] // np.uint64(nbytes)] = True
+        places, per_page = (addresses >> nbytes.bit_length() - 1).view(np.int64), PAGE_BYTES // nbytes
+        first, last = (
+            int(at) // per_page for at in ((places[0],) * 2 if is_single else (places.min(), places.max()))
+        )
+        if first == last:
+            self._marks_of(first, kind, nbytes)[places - first * per_page] = True
+            return
+        pages: Sequence[int] = range(first, last + 1)
+        if len(pages) * per_page <= 64 * len(places):
+            places -= first * per_page
+        else:  # The accesses are scattered, so the pages between them are left out.
+            numbers, rows = np.unique(places // per_page, return_inverse=True)
+            pages, places = numbers.tolist(), rows * per_page + places % per_page
+        marks = np.zeros((len(pages), per_page), bool)
+        marks.ravel()[places] = True
+        for page, row in zip(pages, marks, strict=True):
+            self._marks_of(page, kind, nbytes)[:] |= row
+
+    def _marks_of(self, page: int, kind: AccessKind, nbytes: int) -> NDArray[np.bool_]:
+        if (page, kind, nbytes) not in self._marks:
+            self._marks[page, kind, nbytes] = np.zeros(PAGE_BYTES // nbytes, bool)
+        return self._marks[page, kind, nbytes]
 
     def _add(self, kind: AccessKind, page: int, mask: int) -> None:
         mask |= self._masks.get((page, kind), 0)
