@@ -1,7 +1,8 @@
 """Runs the GPU tests under compute-sanitizer: `python -m tools.sanitize [pytest's paths]`.
 
 It does not check child processes, because the tests fault on purpose in those. It does not report failed
-driver calls either, which the tests also make on purpose.
+driver calls either, which the tests also make on purpose. The exception is the file of correct programs, in
+which a failed call could only be one of rawcuda's own.
 """
 
 from __future__ import annotations
@@ -14,10 +15,10 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
+CORRECT_PROGRAMS = ROOT / "tests/debug/test_quiet_calls.py"
 SANITIZER = [
     "compute-sanitizer",
     "--target-processes=application-only",
-    "--report-api-errors=no",
     # For backtraces the sanitizer keeps Python's frames alive, and with them every buffer that they refer to.
     "--show-backtrace=no",
     "--error-exitcode=9",
@@ -26,7 +27,19 @@ SANITIZER = [
 
 def check(file: Path) -> bool:
     """Run one test file under the sanitizer, print a summary, and return whether it was clean."""
-    command = [*SANITIZER, sys.executable, "-m", "pytest", "-q", "--tb=short", "-k", "cuda", os.fspath(file)]
+    api_errors = f"--report-api-errors={'explicit' if file == CORRECT_PROGRAMS else 'no'}"
+    command = [
+        *SANITIZER,
+        api_errors,
+        sys.executable,
+        "-m",
+        "pytest",
+        "-q",
+        "--tb=short",
+        "-k",
+        "cuda",
+        os.fspath(file),
+    ]
     variables = os.environ | {"RAWCUDA_TEST_IN_PROCESS_ONLY": "1"}
     done = subprocess.run(command, cwd=ROOT, env=variables, capture_output=True, text=True, check=False)
     errors = re.findall(r"ERROR SUMMARY: (\d+)", done.stdout)
