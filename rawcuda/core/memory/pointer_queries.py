@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from ctypes import byref, c_size_t, c_uint64
+from ctypes import addressof, c_int, c_size_t, c_uint64, c_void_p
 
 from rawcuda import raw
 from rawcuda.errors import AddressError
@@ -14,8 +14,11 @@ def pointer_attribute(cu: raw.Api, code: int, address: int) -> int | None:
 
     This needs no current context.
     """
-    failed = cu.unchecked.cuPointerGetAttribute(byref(value := c_uint64()), code, address)
-    return None if failed else value.value
+    # cuPointerGetAttribute fails for an unknown address, which compute-sanitizer would report as an error.
+    codes, values = (c_int * 2)(raw.CU_POINTER_ATTRIBUTE_MEMORY_TYPE, code), (c_uint64 * 2)()
+    outputs = (c_void_p * 2)(addressof(values), addressof(values) + 8)
+    failed = cu.unchecked.cuPointerGetAttributes(2, codes, outputs, address)
+    return None if failed or not values[0] else int(values[1])
 
 
 def memory_kind(cu: raw.Api, address: int) -> str | None:

@@ -14,6 +14,11 @@ from rawcuda.cpu.status import StatusError, require
 from rawcuda.cpu.system import System
 from rawcuda.spans import Span
 
+_NARROW_ATTRIBUTES = (
+    raw.CU_POINTER_ATTRIBUTE_MEMORY_TYPE,
+    raw.CU_POINTER_ATTRIBUTE_IS_MANAGED,
+    raw.CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL,
+)
 _HOST_KINDS = ("pinned", "registered")
 
 
@@ -191,3 +196,17 @@ def cuPointerGetAttribute(system: System, data: int, attribute: int, address: in
     )
     require(attribute != raw.CU_POINTER_ATTRIBUTE_HOST_POINTER or address not in DEVICE_ADDRESSES)
     ctypes.memmove(data, ctypes.byref(answers[attribute]), ctypes.sizeof(answers[attribute]))
+
+
+@call()
+def cuPointerGetAttributes(system: System, count: int, attributes: Out, outputs: Out, address: int) -> None:
+    require(attributes and outputs)
+    for attribute, data in zip(attributes[:count], outputs[:count], strict=True):
+        try:
+            cuPointerGetAttribute(system, data, attribute, address)
+        except StatusError as error:
+            if error.status != raw.CUDA_ERROR_INVALID_VALUE or not data:
+                raise
+            ctypes.memset(
+                data, 0, 4 if attribute in _NARROW_ATTRIBUTES else 8
+            )  # An unknown address is no error.
