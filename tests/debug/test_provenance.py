@@ -11,7 +11,7 @@ import rawcuda
 from rawcuda.core.types.layout import Layout, Region
 from rawcuda.debug.mode.kernels.bounds import Bounds
 from tests.debug.support import caught, mistake, only_on_gpu
-from tests.support import load, once
+from tests.support import load, once, only_linux
 
 
 @pytest.fixture
@@ -218,3 +218,15 @@ def test_a_pytorch_storage_in_pinned_memory(ctx, kernels):
     assert memory.tolist() == [0, 0, 0, 7, 0, 0, 0, 0]
     found = rawcuda.explain(torch.from_numpy(memory[2:6])[1:], ctx)
     assert (found.base, found.offset, found.nbytes) == (memory.ctypes.data + 8, 4, 16)
+
+
+@only_linux
+def test_the_pieces_of_a_reservation_are_one_object(ctx, kernels):
+    piece = (2 << 20) // 4
+    with ctx.reserve(8 * piece, np.int32) as reservation:
+        first = reservation.resize(piece)
+        reservation.resize(2 * piece).close()
+        reservation.resize(3 * piece).close()
+        once(kernels["poke"], first, 3 * piece - 1)
+        once(kernels["poke_by_offset"], ctx.upload([first.address], np.uint64), 4 * piece)
+        assert "past the end of a mapping" in mistake(kernels["poke"], first, 8 * piece - 1)[1]

@@ -129,3 +129,20 @@ def test_one_thread_captures_while_another_frees(checking):
     thread.join()
     graph.launch()
     assert x.download().tolist() == [1] * 4
+
+
+def test_another_librarys_replay_is_not_held_to_the_bounds_of_some_other_launch(driver, checking):
+    ctx, unseen = checking(exact_views=True), raw.load(driver)
+    poke, x = load(ctx, "bounds").kernels["poke"], ctx.upload(np.zeros(4, np.int32))
+    stream = ctx.create_stream(non_blocking=True)
+    with ctx.activate():
+        unseen.cuStreamBeginCapture(stream.handle, raw.CU_STREAM_CAPTURE_MODE_GLOBAL)
+        once(poke, x, 3, stream=stream)
+        unseen.cuStreamEndCapture(stream.handle, graph := raw.CUgraph())
+        unseen.cuGraphInstantiate(executable := raw.CUgraphExec(), graph, 0)
+        once(poke, x[:1], 0)
+        unseen.cuGraphLaunch(executable, stream.handle)
+        stream.synchronize()
+        unseen.cuGraphExecDestroy(executable)
+        unseen.cuGraphDestroy(graph)
+    assert x.download().tolist() == [7, 0, 0, 7]

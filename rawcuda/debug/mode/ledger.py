@@ -118,6 +118,7 @@ class Ledger:
         self.modules: dict[int, ModuleRecord] = {}
         self.kernels: dict[int, KernelRecord] = {}
         self.quarantine_bytes = quarantine_bytes
+        self.total_bytes = 0  # This is the size of all of `blocks`.
         self._readers = weakref.WeakSet[Changes]()
         self._grant_count = 0
         self._released = SpanTable[Block]()
@@ -167,6 +168,7 @@ class Ledger:
             block.context.blocks.add(block)
         with self.index_lock:
             self.note_change(self.blocks.add(block))
+            self.total_bytes += block.nbytes
         return block
 
     def remove(self, block: Block) -> None:
@@ -175,6 +177,7 @@ class Ledger:
             block.context.blocks.discard(block)
         with self.index_lock:
             self.blocks.remove(block)
+            self.total_bytes -= block.nbytes
             self.note_change(block)
 
     def grant(self, grant: Grant) -> None:

@@ -7,6 +7,7 @@ from typing import Any
 
 from rawcuda import raw
 from rawcuda.debug.mode.interceptors.table import Real, intercepts
+from rawcuda.debug.mode.kernels.arguments import KernelCall
 from rawcuda.debug.mode.kernels.graphs import Work
 from rawcuda.debug.mode.monitor import Monitor
 
@@ -15,6 +16,9 @@ def record_captured(monitor: Monitor, stream: int, work: Work) -> int:
     """Record the work that has just been captured on a stream, and return CUDA_SUCCESS."""
     graph, node = _capture_position(monitor, stream)
     monitor.graphs.set_node(graph, node, work)
+    if graph not in monitor.graphs:
+        for context in {call.kernel.module.context for call in work if isinstance(call, KernelCall)}:
+            monitor.runner(context).expect_unseen_launches()
     return raw.CUDA_SUCCESS
 
 

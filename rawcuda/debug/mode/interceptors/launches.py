@@ -51,8 +51,6 @@ def _launch(
         raise report.unloaded_module_error(kernel)
     calls = [monitor.arguments.read(monitor.cu, kernel, function, table, extra)] if kernel else []
     if monitor.calls.is_capturing(stream):
-        if kernel:
-            monitor.runner(kernel.module.context).has_captured = True
         return launch() or record_captured(monitor, stream, calls)
     if (
         kernel

@@ -92,6 +92,8 @@ class ArgumentNotes:
         storage = self._storage(owner[-1] if isinstance(owner, tuple) and owner else owner, region)
         if self._exact_views:
             bounds = Bounds.of_view(region, f"argument {index + 1}, {without_parentheses(label_of(buffer))}")
+        elif memory.source.kind == "reserved":  # It may grow before a graph runs the kernel.
+            return None
         elif storage:
             bounds = Bounds(storage.start, storage.nbytes, storage.label)
         elif block is None or memory.source.kind == "borrowed":

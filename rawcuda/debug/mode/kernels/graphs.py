@@ -30,6 +30,9 @@ class GraphRecords:
         self._graphs: dict[int, _Graph] = {}
         self._by_node: dict[int, _Graph] = {}
 
+    def __contains__(self, handle: int) -> bool:
+        return handle in self._graphs
+
     def create(self, handle: int) -> None:
         with self._lock:
             self.destroy(handle)

@@ -21,6 +21,8 @@ from rawcuda.errors import CudaError, KernelError, WaitTimeoutError
 from rawcuda.raw.calls import reason_in_log
 from rawcuda.raw.failures import STICKY
 
+_ALIGNMENT_ADVICE = "if the kernel counts on aligned allocations, set debug mode's guard_alignment"
+
 
 class Runner:
     """The one launch at a time of a context, whose kernels all report to the same place.
@@ -38,19 +40,12 @@ class Runner:
         races: StreamRaces | None,
         note_fault: Callable[[str], None],
     ) -> None:
-        self._note_fault = note_fault
+        """`note_fault` is told of a kernel's fault, so that later errors can quote it."""
         self.checker = Checker(ledger, options)
         self.unchecked_count = 0
-        # Another library may replay a captured launch unseen. That must not find the bounds of some other
-        # launch.
-        self.has_captured = False
-        self._cu, self._context, self._ledger, self._options, self._races = (
-            cu,
-            context,
-            ledger,
-            options,
-            races,
-        )
+        self._cu, self._context, self._ledger, self._options = cu, context, ledger, options
+        self._races, self._note_fault = races, note_fault
+        self._has_unseen_launches = False
         self._lock, self._watch_lock = threading.RLock(), threading.Lock()
         self._watch: Watch | None = None
         self._done = raw.CUevent()  # This is recorded after each launch.
@@ -87,11 +82,8 @@ class Runner:
                     self._watch.prepare(run, calls, stream)
             if self._races:
                 self._races.check_pinned_memory(copies)
-                if (
-                    overdue
-                    or not (calls or copies)
-                    or not all(call.kernel.module.is_checked for call in calls)
-                ):
+                is_known = (calls or copies) and all(call.kernel.module.is_checked for call in calls)
+                if overdue or not is_known:
                     self._races.add_unknown_launch()
             if run.footprint is not None:
                 for extent in copies:
@@ -106,6 +98,13 @@ class Runner:
             elif not overdue:
                 self._finish(run, self._options.launch_wait_ms / 1000)
             return status
+
+    def expect_unseen_launches(self) -> None:
+        """Note that another library has captured a kernel. Its replays must not see stale bounds."""
+        with self._lock, made_current(self._cu, self._context.handle):
+            if self._watch and not (self._has_unseen_launches or self.checker.run):
+                self._watch.clear()
+            self._has_unseen_launches = True
 
     def finish_overdue_run(self) -> None:
         """Raise KernelError if an overdue run has ended since the last call, and has made a mistake."""
@@ -139,8 +138,8 @@ class Runner:
         if self._watch:
             with made_current(self._cu, self._context.handle):
                 self._watch.collect(run, self._context)
-                if self.has_captured:
-                    self._watch.forget_arguments()
+                if self._has_unseen_launches:
+                    self._watch.clear()
         self.unchecked_count += run.unchecked_count
         if self._races and run.footprint is not None:
             self._races.add_launch(run.what, run.stream, run.place, run.footprint, run.describe)
@@ -154,8 +153,6 @@ class Runner:
         if self._watch:
             run.mistake, suspect = self._watch.witnessed(run, self._context)
         is_misaligned = self._options.guard_pages and fault.code == raw.CUDA_ERROR_MISALIGNED_ADDRESS
-        advice = [
-            "if the kernel counts on aligned allocations, set debug mode's guard_alignment"
-        ] * is_misaligned
+        advice = [_ALIGNMENT_ADVICE] if is_misaligned else []
         self._note_fault(f"{run.what}, launched at {run.place}, faulted with {fault.name}")
         return report.fault_error(run, fault, reason, suspect, advice)

@@ -20,6 +20,7 @@ from rawcuda.debug.mode.kernels.page_bitmaps import PageBitmaps
 from rawcuda.debug.mode.kernels.run import Run, widest
 from rawcuda.debug.mode.kernels.zone_tables import MAX_TABLES, ZoneTables, pack_zones
 from rawcuda.debug.mode.ledger import ContextRecord, Ledger, ModuleRecord
+from rawcuda.debug.mode.ordering.footprint import PAGE_BYTES
 from rawcuda.debug.mode.rewrite.emitter import SHARED_OFFSET_MASK, is_dynamic_shared
 from rawcuda.debug.mode.rewrite.module import WATCH
 from rawcuda.debug.mode.rewrite.sites import (
@@ -71,9 +72,8 @@ class Watch:
         )
         self._origins, self._argument_zones = DeviceArray(device), DeviceArray(device)
         self._slots = weakref.WeakKeyDictionary[ModuleRecord, DeviceArray]()
-        self._tables: list[tuple[int, int]] = []
         device.write(self._address, struct.pack("5Q", 0, 0, UNKNOWN, 0, 0))
-        self.forget_arguments()
+        self.clear()
 
     def connect(self, module: int) -> int:
         """Point a rewritten module at this watch, and return the address of the module's slots."""
@@ -103,15 +103,12 @@ class Watch:
         for module, limits_by_slot in slots.items():
             self._send_slots(module, limits_by_slot, stream)
         if run.footprint is not None and run.launch_count == 1:
-            self._pages.make_room(
-                sum({bounds.start: bounds.nbytes for bounds in run.origins.values()}.values())
-            )
-        self._tables = self._zones.update(stream)
-        self._send(origins, run.access_map.argument_zones(), stream)
+            self._pages.make_room(_reachable_bytes(run))
+        self._send(origins, self._zones.update(stream), run.access_map.argument_zones(), stream)
 
-    def forget_arguments(self) -> None:
-        """Leave the device with only the ledger, for launches that debug mode does not see."""
-        self._send({}, [], self._device.stream)
+    def clear(self) -> None:
+        """Leave the device with no tables, so that it lets through what it would have to look up."""
+        self._send({}, [], [], self._device.stream)
         self._device.wait()
 
     def collect(self, run: Run, context: ContextRecord) -> None:
@@ -148,7 +145,9 @@ class Watch:
         numbers = [number for slot in range(max(limits) + 1) for number in limits.get(slot, _NO_SLOT)]
         self._slots[module].replace_from(0, _pack(numbers), stream)
 
-    def _send(self, origins: dict[int, Bounds], zones: list[Zone], stream: int) -> None:
+    def _send(
+        self, origins: dict[int, Bounds], tables: list[tuple[int, int]], zones: list[Zone], stream: int
+    ) -> None:
         numbers: list[int] = []
         for key, bounds in sorted(origins.items()):
             numbers += key, bounds.start, bounds.end_for(writes=False), bounds.end_for(writes=True)
@@ -160,7 +159,7 @@ class Watch:
         heap, pages, tables = (
             self._heap,
             self._pages,
-            [*self._tables, (self._argument_zones.address, len(zones))],
+            [*tables, (self._argument_zones.address, len(zones))],
         )
         fields = [ctypes.addressof(self._witnesses), heap.address, max(heap.nbytes - 1, 0)]
         fields += pages.keys, pages.bitmaps, max(pages.capacity - 1, 0), self._origins.address, len(origins)
@@ -194,6 +193,14 @@ class Watch:
         return BadAccess(
             kernel, witness.block, witness.thread, kind, address, witness.nbytes, origin, location
         )
+
+
+def _reachable_bytes(run: Run) -> int:
+    """Estimate how much memory a run may use, with each object rounded out to whole pages."""
+    sizes = {bounds.start: bounds.nbytes + 2 * PAGE_BYTES for bounds in run.origins.values()}
+    modules = (call.kernel.module.rewritten for call in run.calls)
+    goes_further = any(module and module.reaches_beyond_arguments for module in modules)
+    return sum(sizes.values()) + (run.access_map.ledger.total_bytes if goes_further else 0)
 
 
 def _slot_for(run: Run, pointer: int, bounds: Bounds | None) -> tuple[int, ...]:

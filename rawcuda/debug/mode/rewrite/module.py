@@ -100,6 +100,8 @@ class RewrittenModule:
                 self._add_checks(function, Scope([*function.results, *function.parameters], module_scope))
 
         self.slot_count = max(min(next(self._slot_numbers), _MAX_SLOTS), 1)
+        wide = (site.bounds for site in self.sites if site.access and site.access.is_wide)
+        self.reaches_beyond_arguments = not all(isinstance(bounds, FromParameter) for bounds in wide)
         called = "".join(text for _, _, text in self._edits)
         self._helpers = [text for name, text in _helper_functions().items() if f" {name}," in called]
         self._edits.append((header.end(), header.end(), self._declarations(variables)))
