@@ -200,6 +200,14 @@ KERNEL(block_that_is_not_the_last) {
     if (is_last && T < gridDim.x) atomicAdd(&flags[1], data[T]);
 }
 
+// 4 x 32: races with another thread's atomic update
+KERNEL(last_to_arrive_resets_the_counter) {
+    if (B == 0) atomicAdd(flags, 1);
+    bool is_last = atomicAdd(flags, 1) == EITHER(100, 159);
+    data[ID] = atomicAdd(&flags[1 + T], 1);
+    if (is_last) flags[0] = 0;
+}
+
 // 8 x 64: different blocks
 KERNEL(all_fence_and_one_counts) {
     __shared__ bool is_last;

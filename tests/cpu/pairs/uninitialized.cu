@@ -135,7 +135,7 @@ KERNEL(structure_with_padding) {
     flags[T] = ((Padded*)data)[T ^ 2].tag;
 }
 
-// 1 x 32: a shuffle whose source lane had exited
+// 1 x 32: its source lane had exited
 KERNEL(shuffle_from_a_lane_that_has_exited) {
     if (T >= 20) return;
     int sum = 1;

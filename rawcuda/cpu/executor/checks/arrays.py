@@ -10,11 +10,11 @@ from rawcuda.cpu.memory import Lanes
 # A kernel in which one thread runs at a time has tiny arrays. For those, these two are several times as fast
 # as the methods `any` and `all`.
 def any_of(values: Lanes) -> bool:
-    return np.count_nonzero(values) > 0
+    return bool(np.count_nonzero(values))
 
 
 def all_of(values: Lanes) -> bool:
-    return np.count_nonzero(values) == len(values)
+    return int(np.count_nonzero(values)) == len(values)
 
 
 def starts_of_runs(values: Lanes) -> Lanes:

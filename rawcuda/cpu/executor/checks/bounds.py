@@ -36,6 +36,7 @@ _NONE = np.zeros(1, np.uint32)
 _KINDS = {"read": AccessKind.READ, "write": AccessKind.WRITE, "atomic update": AccessKind.ATOMIC}
 _GIVE_PLAIN_DATA = frozenset({*LOADS, "atom", "setp", "rem"})
 _MAX_ALIGNMENT = 4096
+_NEARBY_BYTES = 4096
 
 
 class _Origin(NamedTuple):
@@ -158,6 +159,16 @@ class Bounds:
         if not origin.is_internal and space in WINDOWS:
             return None
         return self._check_each(operation, request, numbers[:1])
+
+    def report_if_wild(self, operation: CheckedOperation, request: Request, fault: FaultError) -> None:
+        """Let debug mode describe an address far from all memory, since it knows the program's buffers."""
+        is_faulting = request.threads.lanes == fault.lane
+        place = request.place(int(is_faulting.argmax()))
+        nearby = self._batch.launch.context.space.overlapping(
+            place.address - _NEARBY_BYTES, 2 * _NEARBY_BYTES
+        )
+        if fault.kind == "out_of_bounds" and place.access.space == "global" and not nearby:
+            self._report_refused(operation, request, is_faulting, _NONE)
 
     def _is_inside(self, request: Request, origin: _Origin) -> bool:
         """Handle the usual case quickly. If this returns False, the accesses may still be legal."""

@@ -167,7 +167,11 @@ class BatchChecker:
         self._initialization.require_known(threads, what.pointer, f"the address of its {what.verb}")
         refused = self._bounds.check(self._operation, request)
         if refused is None:
-            return access.locate(*request)
+            try:
+                return access.locate(*request)
+            except FaultError as fault:
+                self._bounds.report_if_wild(self._operation, request, fault)
+                raise
         if not len(allowed := np.flatnonzero(~refused)):
             return []
         targets = access.locate(threads.subset(allowed), what, threads.broadcast(base)[allowed], offset)

@@ -96,7 +96,7 @@ class Exchanges:
                 operation,
                 readers,
                 np.arange(len(readers.lanes)),
-                lambda _index: "a shuffle whose source lane had exited, or did not take part",
+                lambda _index: ["a shuffle", "its source lane had exited, or did not take part"],
             )
         return Unknown(bits, cause)
 

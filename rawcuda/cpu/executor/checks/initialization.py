@@ -53,7 +53,7 @@ class _Cause(NamedTuple):
 
     lanes: Lanes
     site: Site
-    describe: Callable[[int], str]  # It takes an index of `lanes`.
+    describe: Callable[[int], list[str]]  # For an index of `lanes`, it says what ran and what was wrong.
 
 
 class Initialization:
@@ -111,7 +111,7 @@ class Initialization:
         operation: CheckedOperation,
         threads: ActiveThreads,
         positions: Lanes,
-        describe: Callable[[int], str],
+        describe: Callable[[int], list[str]],
     ) -> int:
         """Return the number of a cause. For a report, `describe` is given an index of `positions`."""
         number = self._cause_numbers.setdefault(operation, min(len(self._cause_numbers) + 1, _UNKNOWN_CAUSE))
@@ -196,9 +196,12 @@ class Initialization:
         cause = functools.reduce(np.maximum, map(_greatest_byte, stored)) * is_unknown
         if len(positions := np.flatnonzero(is_unknown & (cause == 0))):
 
-            def describe(index: int) -> str:
+            def describe(index: int) -> list[str]:
                 place = request.place(positions[index])
-                return f"{place}, which is {place.position(self._kernel, self._batch)} and was never written"
+                return [
+                    str(place),
+                    f"that place was never written; it is {place.position(self._kernel, self._batch)}",
+                ]
 
             cause[positions] = self.add_cause(operation, threads, positions, describe)
         return cause
@@ -281,8 +284,8 @@ class Initialization:
                 own = np.arange(len(threads.lanes)) if target.positions is None else target.positions
                 if len(wrong := own[is_mistake[own]]):
                     place = request.place(wrong[0])
-                    where = place.position(self._kernel, self._batch)
-                    self._report(threads, wrong[0], f"{place}, {where}, stores an uninitialised value", cause)
+                    note = f"the destination is {place.position(self._kernel, self._batch)}"
+                    self._report(threads, wrong[0], f"{place} stores an uninitialised value", cause, note)
         if is_unknown.any():
             self._checks_memory = True  # From now on, memory can hold what a shuffle produced.
             causes = [_in_each_byte(cause * is_unknown, size)] * len(bits)
@@ -303,16 +306,17 @@ class Initialization:
             self._causes_in_memory[target.store] = Store.filled(len(target.store.bytes), 0)
         return target.in_store(self._causes_in_memory[target.store])
 
-    def _report(self, threads: ActiveThreads, position: int, problem: str, causes: Lanes) -> NoReturn:
-        lane, notes = threads.lanes[position], []
+    def _report(
+        self, threads: ActiveThreads, position: int, problem: str, causes: Lanes, *notes: str
+    ) -> NoReturn:
+        lane = threads.lanes[position]
         if cause := self._latest.get(int(causes[position % len(causes)]) & ~_COMPUTED):
             # The bits may have come through another thread. That is most likely the nearest one.
             index = int(np.abs(cause.lanes - lane).argmin())
             block, thread = self._batch.coordinates(int(cause.lanes[index]))
-            notes = [
-                f"the value comes from {cause.describe(index)}",
-                f"that was block {block}, thread {thread}, at {cause.site.describe(self._kernel)}",
-            ]
+            source, why = cause.describe(index)
+            where = f"in block {block}, thread {thread}, at {cause.site.describe(self._kernel)}"
+            notes = f"the value comes from {source} {where}", why, *notes
         raise FaultError(lane, problem, kind="uninitialized", notes=notes)
 
 

@@ -36,6 +36,7 @@ class Timeline:
     def __init__(self, launch: LaunchState) -> None:
         self._id_bits = BLOCK + math.prod(launch.grid).bit_length()
         self._events: list[Event] = []
+        self._latest: dict[int, Event] = {}  # The passes of a loop share one event for each line.
         self.id_mask = (1 << self._id_bits) - 1
 
     @property
@@ -45,7 +46,9 @@ class Timeline:
 
     def add(self, event: Event) -> int:
         """Return the time of a new access. Its stamps are that time plus the ids of its threads."""
-        self._events.append(event)
+        if self._latest.get(line := event.site.instruction.line) != event:
+            self._latest[line] = event
+        self._events.append(self._latest[line])
         return len(self._events) << self._id_bits
 
     def are_in_different_blocks(self, first: Lanes, second: Lanes) -> Lanes:

@@ -224,8 +224,8 @@ class RaceDetector:
     ) -> NoReturn:
         """Raise the error for a race between one cell of a visit and an earlier access."""
         timeline, lane = self._timeline, int(visit.cell_lanes[index])
-        this = Party(int(self._clocks.ids[lane]), visit.kind, timeline.event_of(visit.time))
-        other = Party(stamp & timeline.id_mask, kind, timeline.event_of(stamp))
+        this = Party(visit.time, int(self._clocks.ids[lane]), visit.kind, timeline.event_of(visit.time))
+        other = Party(stamp & ~timeline.id_mask, stamp & timeline.id_mask, kind, timeline.event_of(stamp))
         missing = missing or reports.missing_order(this, other, self.ordering.has_polled(lane))
         place = visit.request.place(int(np.searchsorted(visit.request.threads.lanes, lane)))
         raise reports.race_error(self._launch.kernel, self._batch, place, this, other, missing)

@@ -30,6 +30,11 @@ class Kind(NamedTuple):
     def is_weak(self) -> bool:
         return self.strength in ("weak", "async")
 
+    @property
+    def follows_its_own_kind(self) -> bool:
+        """Whether it observes all earlier ones at its location, so that only the last need be remembered."""
+        return self.verb == "atomic update" and self.polls and self.scope == DEVICE_SCOPE
+
 
 ASYNC_WRITE = Kind("write", "async")
 WEAK_WRITE = Kind("write", "weak")

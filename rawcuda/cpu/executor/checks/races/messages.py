@@ -42,7 +42,7 @@ class Messages:
         self._is_fence_new = np.zeros((3, count), bool)
         self._scope_just_fenced = np.zeros(count, np.int8)
         # So does a thread's latest observation, because a thread that spins replaces it again and again.
-        self._observed = np.zeros((4, count), np.int64)
+        self._observed: Lanes = np.zeros((4, count), np.int64)
         self._last_release = np.zeros(count, np.int64)
 
     def fence(self, lanes: Lanes, order: str, scope: int, now: int) -> None:

@@ -14,7 +14,7 @@ from rawcuda.cpu.executor.checks.races.kinds import BLOCK_SCOPE, DEVICE_SCOPE, N
 from rawcuda.cpu.executor.checks.races.locks import Locks
 from rawcuda.cpu.executor.checks.races.messages import Messages
 from rawcuda.cpu.executor.checks.races.search import Searches
-from rawcuda.cpu.executor.checks.races.visits import Visit
+from rawcuda.cpu.executor.checks.races.visits import Column, Visit
 from rawcuda.cpu.executor.instructions.barrier import barrier_indices
 from rawcuda.cpu.executor.instructions.warp import Warps
 from rawcuda.cpu.executor.types import unsigned
@@ -34,11 +34,12 @@ class Ordering:
         self._timeline = timeline
         self._graph = graph
         self._searches = Searches(graph, timeline)
+        self._has_polled = np.zeros(batch.thread_count, bool)
         self._messages: Messages | None = None
         self._locks: Locks | None = None
 
     def has_polled(self, lane: int) -> bool:
-        return bool(self._messages and self._messages.learnt[lane])
+        return bool(self._has_polled[lane])
 
     def _start_messages(self) -> Messages:
         if self._messages is None:
@@ -182,8 +183,10 @@ class Ordering:
         )
 
     def _observe(self, visit: Visit, releases: Lanes, scopes: Lanes) -> None:
-        stamps = visit.stamps[:: visit.cells_per_thread]
-        self._start_messages().observe(visit.lanes, visit.locations, releases, stamps, scopes)
+        self._has_polled[visit.lanes] = True
+        if any_of(releases) or _observes_unrecorded_order(visit):
+            stamps = visit.stamps[:: visit.cells_per_thread]
+            self._start_messages().observe(visit.lanes, visit.locations, releases, stamps, scopes)
         if self._locks and visit.kind.strength == "strong":
             self._locks.note_dependence(visit.lanes, visit.locations)
 
@@ -219,6 +222,15 @@ class Ordering:
             if (is_unfenced := is_same_lock & ((marks & 3 < BLOCK_SCOPE) | is_far)).any():
                 return int(is_unfenced.argmax()), reports.UNFENCED_LOCK
         return None
+
+
+def _observes_unrecorded_order(visit: Visit) -> bool:
+    """Return whether a poll may follow strong accesses that it does not replace in the history.
+
+    If not, it needs no node. So the memory of a hash table or a work list does not grow with every atomic.
+    """
+    kinds = (column.kind for column in visit.history.columns if isinstance(column, Column))
+    return any(not kind.is_weak and not (kind == visit.kind and kind.follows_its_own_kind) for kind in kinds)
 
 
 def _is_release(visit: Visit) -> bool:

@@ -80,6 +80,9 @@ class Recorder:
         """
         history, cells, lanes, stamps = trace.history, trace.cells, trace.cell_lanes, trace.stamps
         low_column, high_column = outermost_columns(trace.kind)
+        if trace.kind.follows_its_own_kind:
+            history.column(low_column)[cells] = stamps
+            return None
         kept = [
             history.columns[key].take(cells) for key in (low_column, high_column) if key in history.columns
         ]
@@ -119,7 +122,7 @@ class Recorder:
         lowest, highest, mask = stamps, stamps, self._timeline.id_mask
         for earlier in kept:
             if not all_of(is_ordered := self._clocks.precede(earlier, lanes, stamps)):
-                rivals = np.where(is_ordered, stamps, earlier)
+                rivals: Lanes = np.where(is_ordered, stamps, earlier)
                 lowest = np.where(rivals & mask < lowest & mask, rivals, lowest)
                 highest = np.where(rivals & mask > highest & mask, rivals, highest)
         return lowest, highest

@@ -21,6 +21,7 @@ UNFENCED_LOCK = (
 class Party(NamedTuple):
     """One of the two accesses of a race."""
 
+    time: int
     thread_id: int
     kind: Kind
     event: Event
@@ -73,7 +74,7 @@ def missing_order(this: Party, other: Party, has_polled: bool) -> str:
             "the threads are in different blocks, and an access of block scope is atomic only in its own; "
             "use device scope, as in atomicAdd instead of atomicAdd_block"
         )
-    if this.event is other.event:
+    if this.time == other.time:
         return "the threads store different values in the same instruction; let one store, or use an atomic"
     if distance < 1 << WARP:
         remedy = "the threads are in one warp, with no __syncwarp() or __syncthreads() between the accesses"
