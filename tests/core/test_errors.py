@@ -37,7 +37,8 @@ CALLS = [
     *("ctx.upload(v)", "ctx.upload(v, 'f4')", "ctx.upload(v, 'i4,f4')", "ctx.upload(v, 'bfloat16')"),
     *("ctx.upload(v, 'S2')", "ctx.upload([1], v)", "ctx.upload(np.ones(1), order=v)", "ctx.as_buffer(v)"),
     *("ctx.register(v)", "ctx.lookup(v)", "ctx.admit(v)", "ctx.open_ipc(v)", "ctx.borrow(v, 1, 'f4')"),
-    *("ctx.synchronize(v)", "ctx.limits[v]", "ctx.limits.__setitem__('stack_size', v)", "ctx.resident[v]"),
+    *("ctx.synchronize(v)", "ctx.limits[v]", "ctx.resident[v]"),
+    "ctx.limits.__setitem__('max_l2_fetch_granularity', v)",  # This is a hint, so it harms no later test.
     *("ctx.resident.__setitem__(v, x)", "ctx.device.attributes[v]", "ctx.device.can_access(v)"),
     *("x[v]", "x[:v]", "x.__setitem__(0, v)", "x.__setitem__(..., v)", "x.reshape(v)", "x.view(v)"),
     *("x.view('u1', v)", "x.write(v)", "x.write_async(v)", "x.fill(v)", "x.copy_from(v)", "x.download(v)"),
