@@ -10,6 +10,7 @@ import threading
 
 from rawcuda import raw
 from rawcuda.cpu.context import Capture, Stream, invalidate_and_raise
+from rawcuda.cpu.graph import Graph
 from rawcuda.cpu.status import require
 
 _GLOBAL, _RELAXED = raw.CU_STREAM_CAPTURE_MODE_GLOBAL, raw.CU_STREAM_CAPTURE_MODE_RELAXED
@@ -35,10 +36,11 @@ class CaptureModes:
         previous, self._thread.mode = self._thread.mode, _checked_mode(mode)
         return previous
 
-    def begin(self, origin: Stream, mode: int) -> None:
-        capture = Capture(next(self._ids), _checked_mode(mode), origin)
+    def begin(self, origin: Stream, mode: int, graph: Graph) -> Capture:
+        capture = Capture(next(self._ids), _checked_mode(mode), origin, graph)
         if mode != _RELAXED:
             self._strict[capture] = threading.current_thread()
+        return capture
 
     def end(self, capture: Capture) -> None:
         capture.release_streams()

@@ -8,6 +8,7 @@ from functools import cached_property
 from typing import NoReturn
 
 from rawcuda import raw
+from rawcuda.cpu.graph import Graph, Node
 from rawcuda.cpu.heap import Heap
 from rawcuda.cpu.memory import AddressSpace
 from rawcuda.cpu.status import StatusError, require
@@ -42,6 +43,7 @@ class Context:
         self.owned_handles: set[int] = set()
         self.texel_objects: dict[int, object] = {}  # This maps handles to textures and surfaces.
         self.syscalls_used: set[str] = set()
+        self.conditions: dict[int, int] = {}  # This has the value of each conditional handle of a graph.
         self.limits = {
             raw.CU_LIMIT_STACK_SIZE: 1024,
             raw.CU_LIMIT_PRINTF_FIFO_SIZE: 1 << 20,
@@ -132,21 +134,23 @@ class Stream:
             context.last_blocking_tasks[self] = task
         return task
 
-    def enqueue(self, work: Work) -> None:
-        """Queue work, or record it if the stream is capturing."""
+    def enqueue(self, work: Work, node_type: int = raw.CU_GRAPH_NODE_TYPE_KERNEL) -> None:
+        """Queue work or, if the stream is capturing, record it as a node of the given type."""
         if self.capture:
-            self.capture.record(self, work)
+            self.capture.record(self, Node(node_type, work))
         else:
             self.submit(work())
 
-    def enqueue_action(self, action: Callable[[], object]) -> None:
+    def enqueue_action(
+        self, action: Callable[[], object], node_type: int = raw.CU_GRAPH_NODE_TYPE_MEMCPY
+    ) -> None:
         """Enqueue a function as work that has a single step."""
 
         def steps() -> Iterator[None]:
             action()
             yield
 
-        self.enqueue(steps)
+        self.enqueue(steps, node_type)
 
     def drop_queued_work(self) -> None:
         for task in list(self._queue):
@@ -163,36 +167,44 @@ class Stream:
 class Capture:
     """The work that streams record between cuStreamBeginCapture on `origin` and cuStreamEndCapture."""
 
-    def __init__(self, capture_id: int, mode: int, origin: Stream) -> None:
+    def __init__(self, capture_id: int, mode: int, origin: Stream, graph: Graph) -> None:
         self.id = capture_id
         self.mode = mode
         self.origin = origin
-        self.nodes: list[Work] = []  # The order of recording satisfies every dependency among them.
-        self.last_node = (raw.CUgraphNode * 1)()  # cuStreamGetCaptureInfo returns a pointer to this.
-        self.unjoined: set[Stream] = set()  # No other stream waits for the work of these yet.
+        self.graph = graph
+        # This maps each stream of the capture to the nodes that its next node will depend on.
+        self.dependencies: dict[Stream, list[Node]] = {}
+        # cuStreamGetCaptureInfo returns pointers into these arrays.
+        self.reported: dict[Stream, object] = {}
         self.invalidated_by: str | None = None
-        self._streams: set[Stream] = set()
-        self.add_stream(origin)
+        self._first_node = len(graph.nodes)
+        self.join(origin, [])
 
     @property
     def is_active(self) -> bool:
         return self.origin.capture is self
 
-    def add_stream(self, stream: Stream) -> None:
-        self._streams.add(stream)
-        self.unjoined.add(stream)
+    @property
+    def is_joined(self) -> bool:
+        """Whether the stream that began the capture has waited for all the nodes that were recorded."""
+        recorded = self.graph.nodes[self._first_node :]
+        awaited = {dependency for node in recorded for dependency in node.dependencies}
+        return awaited.union(self.dependencies[self.origin]).issuperset(recorded)
+
+    def join(self, stream: Stream, nodes: list[Node]) -> None:
+        """Make a stream a part of this capture, and make its next node depend on some more nodes."""
+        self.dependencies[stream] = list(dict.fromkeys([*self.dependencies.get(stream, ()), *nodes]))
         stream.context.capturing_streams[stream] = self
 
     def release_streams(self) -> None:
         """Let all the streams of this capture queue work again."""
-        while self._streams:
-            stream = self._streams.pop()
-            del stream.context.capturing_streams[stream]
+        for stream in self.dependencies:
+            stream.context.capturing_streams.pop(stream, None)
 
-    def record(self, stream: Stream, work: Work) -> None:
+    def record(self, stream: Stream, node: Node) -> None:
         self.require_valid()
-        self.nodes.append(work)
-        self.unjoined.add(stream)
+        node.dependencies, self.dependencies[stream] = self.dependencies[stream], [node]
+        self.graph.nodes.append(node)
 
     def invalidate(self, reason: str) -> None:
         """Make all further recording fail, and cuStreamEndCapture too. Their errors give the first reason."""

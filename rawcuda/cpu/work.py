@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import threading
 import time
 from collections.abc import Callable, Generator, Iterable, Iterator
@@ -9,6 +10,7 @@ from typing import TypeAlias
 
 import numpy as np
 
+from rawcuda import raw
 from rawcuda.cpu import interrupts
 from rawcuda.cpu.status import StatusError
 
@@ -88,6 +90,19 @@ class Worker:
         for task in pending:
             task.was_polled = True
         return not pending
+
+    def query(self, tasks: list[Task]) -> int:
+        """Poll the tasks, and return the status that cuStreamQuery or cuEventQuery gives."""
+        return raw.CUDA_SUCCESS if self.poll(tasks) else raw.CUDA_ERROR_NOT_READY
+
+    def run_in_background(self, task: Task) -> None:
+        """Run a task although nothing in this process waits for it."""
+
+        def run() -> None:
+            with self._lock, contextlib.suppress(StatusError):  # The next call reports a fault.
+                self.wait([task])
+
+        threading.Thread(target=run, name="rawcuda CPU driver", daemon=True).start()
 
     def _advance(self, goals: list[Task]) -> bool:
         """Give a time slice to each runnable task that the goals need. Return whether the goals are done."""

@@ -1,138 +1,203 @@
-"""The functions that capture streams into graphs, and the cuGraph functions that run those."""
+"""The cuGraph functions, which build, inspect, update and launch graphs."""
 
 from __future__ import annotations
 
 import ctypes
-import itertools
 from dataclasses import dataclass
 
 from rawcuda import raw
 from rawcuda.cpu.calls.launches import KernelWork, checked_launch
 from rawcuda.cpu.calls.modules import Function
-from rawcuda.cpu.calls.table import Out, call, put, put_if_asked
+from rawcuda.cpu.calls.table import Out, call, put
 from rawcuda.cpu.context import Context
-from rawcuda.cpu.status import StatusError, require
+from rawcuda.cpu.graph import Graph, Node, run_nodes
+from rawcuda.cpu.status import require
 from rawcuda.cpu.system import System
 from rawcuda.cpu.work import Work
 
+_ALLOWED_IN_BODY = {
+    raw.CU_GRAPH_NODE_TYPE_KERNEL,
+    raw.CU_GRAPH_NODE_TYPE_MEMCPY,
+    raw.CU_GRAPH_NODE_TYPE_MEMSET,
+    raw.CU_GRAPH_NODE_TYPE_GRAPH,
+    raw.CU_GRAPH_NODE_TYPE_CONDITIONAL,
+}
+
 
 @dataclass
-class Graph:
-    """What a CUgraph handle refers to. The handle of a node is its position in `nodes`, counting from 1."""
+class Executable:
+    """What a CUgraphExec handle refers to. It has its own copy of the graph."""
 
     context: Context
-    nodes: list[Work]
-
-
-class Executable(Graph):
-    """What a CUgraphExec handle refers to. It has its own copy of the graph's nodes."""
-
-
-@call("after a fault")
-def cuThreadExchangeStreamCaptureMode(system: System, mode: Out) -> None:
-    require(mode, "the pointer to the mode is NULL")
-    mode[0] = system.capture_modes.exchange(mode[0])
+    graph: Graph
+    copies: dict[Node, Node]  # This maps each node of the original graph to its copy.
 
 
 @call()
-def cuStreamBeginCapture(system: System, handle: int, mode: int) -> None:
-    stream = system.stream(handle)
-    reason = "the default stream cannot be captured"
-    require(not stream.is_default, reason, raw.CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED)
-    require(not stream.capture, "the stream is already capturing", raw.CUDA_ERROR_ILLEGAL_STATE)
-    system.capture_modes.begin(stream, mode)
+def cuGraphCreate(system: System, handle: Out, flags: int) -> None:
+    require(handle and not flags)
+    put(handle, handle_of(system, Graph(system.context())))
 
 
 @call()
-def cuStreamEndCapture(system: System, handle: int, graph: Out) -> None:
-    stream = system.stream(handle)
-    capture = stream.capture
-    if capture is None:
-        raise StatusError(raw.CUDA_ERROR_ILLEGAL_STATE, "the stream is not capturing")
-    reason = "the capture was begun on another stream"
-    require(capture.origin is stream, reason, raw.CUDA_ERROR_STREAM_CAPTURE_UNMATCHED)
-    may_end = system.capture_modes.may_end(capture)
-    system.capture_modes.end(capture)
-    put_if_asked(graph, None)
-    reason = "the capture was begun on another thread, and its mode is not relaxed"
-    require(may_end, reason, raw.CUDA_ERROR_STREAM_CAPTURE_WRONG_THREAD)
-    capture.require_valid()
-    reason = "the stream that began the capture must wait for every stream that joined it"
-    require(capture.unjoined <= {stream}, reason, raw.CUDA_ERROR_STREAM_CAPTURE_UNJOINED)
-    put(graph, system.register(Graph(stream.context, capture.nodes)))
+def cuGraphDestroy(system: System, handle: int) -> None:
+    graph = system.find(handle, Graph)
+    require(not graph.is_owned_by_node, "the graph belongs to a node of another graph")
+    destroy_graph(system, graph)
 
 
 @call()
-def cuStreamIsCapturing(system: System, handle: int, status: Out) -> None:
-    stream = system.stream(handle)
-    reason = "the default stream cannot be queried while a blocking stream is capturing"
-    is_implicit = stream.is_default and stream.context.blocking_captures()
-    require(not is_implicit, reason, raw.CUDA_ERROR_STREAM_CAPTURE_IMPLICIT)
-    if not stream.capture:
-        put(status, raw.CU_STREAM_CAPTURE_STATUS_NONE)
-    elif stream.capture.invalidated_by:
-        put(status, raw.CU_STREAM_CAPTURE_STATUS_INVALIDATED)
-    else:
-        put(status, raw.CU_STREAM_CAPTURE_STATUS_ACTIVE)
-
-
-@call()
-def cuStreamGetCaptureInfo(
-    system: System, handle: int, status: Out, capture_id: Out, graph: Out, last: Out, edges: Out, count: Out
+def cuGraphConditionalHandleCreate(
+    system: System, handle: Out, graph_handle: int, context_handle: int, _default: int, flags: int
 ) -> None:
-    reason = "the CPU driver reports neither the graph nor the edge data of an active capture"
-    require(not graph and not edges, reason, raw.CUDA_ERROR_NOT_SUPPORTED)
-    cuStreamIsCapturing(system, handle, status)
-    if capture := system.stream(handle).capture:
-        capture.last_node[0] = len(capture.nodes)
-        put_if_asked(capture_id, capture.id)
-        put_if_asked(last, ctypes.cast(capture.last_node, ctypes.POINTER(raw.CUgraphNode)))
-        put_if_asked(count, bool(capture.nodes))
+    require(not flags, "the CPU driver's conditions have no default value", raw.CUDA_ERROR_NOT_SUPPORTED)
+    system.find(graph_handle, Graph)
+    conditions = system.context(context_handle).conditions
+    put(handle, len(conditions) + 1)
+    conditions[handle[0]] = 0
 
 
 @call()
-def cuStreamGetCaptureInfo_v11030(
-    system: System, handle: int, status: Out, capture_id: Out, graph: Out, last: Out, count: Out
+def cuGraphAddNode_v12020(
+    system: System, handle: Out, graph_handle: int, dependencies: Out, count: int, parameters: Out
 ) -> None:
-    cuStreamGetCaptureInfo(system, handle, status, capture_id, graph, last, None, count)
+    require(handle and parameters)
+    graph, conditional = system.find(graph_handle, Graph), parameters[0].conditional
+    is_supported = (
+        parameters[0].type == raw.CU_GRAPH_NODE_TYPE_CONDITIONAL
+        and conditional.type in (raw.CU_GRAPH_COND_TYPE_IF, raw.CU_GRAPH_COND_TYPE_WHILE)
+        and conditional.size == 1
+    )
+    reason = "on the CPU driver, cuGraphAddNode adds only IF and WHILE nodes with one body"
+    require(is_supported, reason, raw.CUDA_ERROR_NOT_SUPPORTED)
+    require(conditional.handle in graph.context.conditions, "the conditional handle does not exist")
+    node = Node(
+        raw.CU_GRAPH_NODE_TYPE_CONDITIONAL,
+        body=(body := Graph(graph.context, is_owned_by_node=True)),
+        condition=conditional.handle,
+        is_loop=conditional.type == raw.CU_GRAPH_COND_TYPE_WHILE,
+        dependencies=find_dependencies(system, dependencies, count),
+    )
+    graph.nodes.append(node)
+    node.reported = (raw.CUgraph * 1)(handle_of(system, body))
+    conditional.phGraph_out = ctypes.cast(node.reported, ctypes.POINTER(raw.CUgraph))
+    put(handle, handle_of(system, node))
 
 
 @call()
-def cuStreamGetCaptureInfo_v10010(system: System, handle: int, status: Out, capture_id: Out) -> None:
-    cuStreamGetCaptureInfo(system, handle, status, capture_id, None, None, None, None)
+def cuGraphAddChildGraphNode(
+    system: System, handle: Out, graph_handle: int, dependencies: Out, count: int, child_handle: int
+) -> None:
+    require(handle)
+    graph, child = system.find(graph_handle, Graph), system.find(child_handle, Graph)
+    forbidden = {raw.CU_GRAPH_NODE_TYPE_CONDITIONAL, raw.CU_GRAPH_NODE_TYPE_MEM_FREE} & child.node_types()
+    require(
+        not forbidden, "a child graph cannot have conditional or free nodes", raw.CUDA_ERROR_NOT_SUPPORTED
+    )
+    nodes, body = find_dependencies(system, dependencies, count), child.clone()[0]
+    body.is_owned_by_node = True
+    graph.nodes.append(node := Node(raw.CU_GRAPH_NODE_TYPE_GRAPH, body=body, dependencies=nodes))
+    put(handle, handle_of(system, node))
+
+
+@call()
+def cuGraphGetNodes(system: System, handle: int, nodes: Out, count: Out) -> None:
+    _put_nodes(system, system.find(handle, Graph).nodes, nodes, count)
+
+
+@call()
+def cuGraphNodeGetDependencies_v10000(system: System, handle: int, nodes: Out, count: Out) -> None:
+    _put_nodes(system, system.find(handle, Node).dependencies, nodes, count)
+
+
+@call()
+def cuGraphNodeGetType(system: System, handle: int, node_type: Out) -> None:
+    put(node_type, system.find(handle, Node).type)
+
+
+@call()
+def cuGraphChildGraphNodeGetGraph(system: System, handle: int, graph: Out) -> None:
+    node = system.find(handle, Node)
+    require(node.type == raw.CU_GRAPH_NODE_TYPE_GRAPH, "the node is not a child graph node")
+    assert node.body
+    put(graph, handle_of(system, node.body))
+
+
+@call()
+def cuGraphKernelNodeSetParams(system: System, handle: int, parameters: Out) -> None:
+    _set_kernel(system, system.find(handle, Node), parameters)
 
 
 @call()
 def cuGraphInstantiate(system: System, executable: Out, handle: int, _flags: int) -> None:
     graph = system.find(handle, Graph)
-    put(executable, system.register(Executable(graph.context, graph.nodes.copy())))
+    for inner in graph.graphs():
+        for body in (node.body for node in inner.nodes if node.body and node.condition):
+            reason = "the body of a conditional node can have only kernels, copies, fills and graphs of those"
+            require(_ALLOWED_IN_BODY.issuperset(node.type for node in body.flattened()), reason)
+    put(executable, system.register(Executable(graph.context, *graph.clone())))
 
 
 @call()
-def cuGraphLaunch(system: System, handle: int, stream: int) -> None:
-    nodes = system.find(handle, Executable).nodes.copy()
-    system.stream(stream).submit(itertools.chain.from_iterable(node() for node in nodes))
+def cuGraphExecKernelNodeSetParams(system: System, handle: int, node_handle: int, parameters: Out) -> None:
+    copies, node = system.find(handle, Executable).copies, system.find(node_handle, Node)
+    require(node in copies, "the node belongs to another graph")
+    _set_kernel(system, copies[node], parameters)
 
 
 @call()
-def cuGraphExecKernelNodeSetParams(system: System, handle: int, node: int, parameters: Out) -> None:
-    nodes = system.find(handle, Executable).nodes
-    old = nodes[node - 1] if 0 < node <= len(nodes) else None
-    require(parameters and isinstance(old, KernelWork), "the node is not a kernel node")
-    assert isinstance(old, KernelWork)
-    function, *dimensions, table, extra = (
-        getattr(parameters[0], field[0]) for field in parameters[0]._fields_[:10]
-    )
-    nodes[node - 1] = checked_launch(
-        system.find(function.value, Function), dimensions, table, extra, old.is_cooperative
-    )
-
-
-@call()
-def cuGraphDestroy(system: System, handle: int) -> None:
-    system.unregister(handle, Graph)
+def cuGraphLaunch(system: System, handle: int, stream_handle: int) -> None:
+    executable, stream = system.find(handle, Executable), system.stream(stream_handle)
+    # An update must not affect this launch, so the launch takes each node's work now.
+    work_of: dict[Node, Work] = {node: node.work for node in executable.copies.values() if node.work}
+    # An event stands for the end of a task, so the nodes between event nodes become tasks of their own.
+    nodes: list[Node] = []
+    for node in executable.graph.flattened():
+        if node.event:
+            node.event.happen_after(stream.submit(run_nodes(nodes, work_of, executable.context.conditions)))
+            nodes = []
+        else:
+            nodes.append(node)
+    stream.submit(run_nodes(nodes, work_of, executable.context.conditions))
 
 
 @call()
 def cuGraphExecDestroy(system: System, handle: int) -> None:
     system.unregister(handle, Executable)
+
+
+def handle_of(system: System, target: Graph | Node) -> int:
+    """Return the handle of a graph or a node, and give it one if it has none yet."""
+    target.handle = target.handle or system.register(target)
+    return target.handle
+
+
+def find_dependencies(system: System, handles: Out, count: int) -> list[Node]:
+    require(handles or not count, "the pointer to the dependencies is NULL")
+    return [system.find(handles[index].value or 0, Node) for index in range(count)]
+
+
+def destroy_graph(system: System, graph: Graph) -> None:
+    """End the handles of a graph, and of all the nodes and graphs in it."""
+    for inner in graph.graphs():
+        for target in (inner, *inner.nodes):
+            if target.handle:
+                system.unregister(target.handle, type(target))
+
+
+def _put_nodes(system: System, nodes: list[Node], handles: Out, count: Out) -> None:
+    require(count, "the pointer to the number of nodes is NULL")
+    for index in range(count[0] if handles else 0):
+        handles[index] = handle_of(system, nodes[index]) if index < len(nodes) else None
+    count[0] = min(count[0], len(nodes)) if handles else len(nodes)
+
+
+def _set_kernel(system: System, node: Node, parameters: Out) -> None:
+    require(parameters and isinstance(node.work, KernelWork), "the node is not a kernel node")
+    assert isinstance(node.work, KernelWork)
+    function, *dimensions, table, extra = (
+        getattr(parameters[0], field[0]) for field in parameters[0]._fields_[:10]
+    )
+    node.work = checked_launch(
+        system.find(function.value, Function), dimensions, table, extra, node.work.is_cooperative
+    )

@@ -89,7 +89,9 @@ def cuMemFreeAsync(system: System, address: int, stream_handle: int) -> None:
     region, stream = find_allocation(system, address, "device"), system.stream(stream_handle)
     if not stream.capture:
         system.capture_modes.check_unsafe_call("cuMemFreeAsync")
-    stream.enqueue_action(lambda: system.free(region) if region.store else None)
+    stream.enqueue_action(
+        lambda: system.free(region) if region.store else None, raw.CU_GRAPH_NODE_TYPE_MEM_FREE
+    )
 
 
 def set_usable_bytes(system: System, address: int, nbytes: int, stream_handle: int) -> None:
