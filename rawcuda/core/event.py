@@ -2,68 +2,37 @@
 
 from __future__ import annotations
 
+from collections.abc import Generator
 from ctypes import c_float
-from functools import partial
+from typing import Any
 
 from rawcuda import raw
-from rawcuda.core.lifetime.closeable import Closeable, closed_on_error
+from rawcuda.core.lifetime.closeable import Closeable
 from rawcuda.core.lifetime.deferred_release import collect
-from rawcuda.core.lifetime.lease import ReleaseOrder
 from rawcuda.core.lifetime.resource import Resource
 from rawcuda.core.lifetime.synchronize import is_done, poll_until_done
-from rawcuda.core.ordering.capture import capture_id
+from rawcuda.core.ordering.events import INTERPROCESS, TIMED, UNTIMED, EventResource
 from rawcuda.errors import ArgumentError
-from rawcuda.raw.calls import refusal
+from rawcuda.raw.calls import succeeds
 from rawcuda.text import describe
 
 
-class EventResource(Resource):
-    """A `CUevent`. The context must be current to construct it."""
-
-    def __init__(self, context: Resource, flags: int) -> None:
-        state = context.state
-        collect(state)
-        state.cu.cuEventCreate(created := raw.CUevent(), flags)
-        self.handle = created.value or 0
-        self.capture_id = 0  # This identifies the capture in which the event was last recorded, if any.
-        destroy = partial(state.call, state.cu.cuEventDestroy, self.handle)
-        super().__init__(context, "an event", destroy, order=ReleaseOrder.AT_ONCE)
-
-    def record(self, stream: int) -> None:
-        """Record the event in a stream. The context must be current."""
-        self.capture_id = capture_id(self.state.cu, stream)
-        self.state.cu.cuEventRecord(self.handle, stream)
-
-    def refuse_if_captured(self, what: str) -> None:
-        """Raise CudaError if the host cannot wait for this event.
-
-        Asking the driver would invalidate a capture.
-        """
-        self.state.refuse_in_capture(what)
-        if self.capture_id:
-            raise refusal(
-                "this event was recorded during a graph capture, so it only orders "
-                "the graph's nodes and never happens; record one outside the capture",
-                raw.CUDA_ERROR_CAPTURED_EVENT,
-            )
-
-
 class Event(Closeable[EventResource]):
-    """The moment when a stream reaches the point at which `Stream.record` was called."""
+    """The moment when a stream reaches the point at which `Stream.record` was last called with this event.
+
+    In asyncio, `await event` waits for that moment. An event that was never recorded counts as done.
+    """
 
     __slots__ = ()
 
-    def __init__(self, context: Resource, stream: int) -> None:
-        """The caller must have made the context current."""
-        self._resource = EventResource(context, raw.CU_EVENT_DEFAULT)
-        with closed_on_error(self):
-            self._resource.record(stream)
+    def __init__(self, resource: EventResource) -> None:
+        self._resource = resource
 
     @property
     def handle(self) -> int:
         """The `CUevent`."""
         self._acquire_lease()
-        return self._resource.handle
+        return self._resource.handle_to_wait_for
 
     def is_done(self) -> bool:
         """Return whether the event has happened. This does not wait."""
@@ -82,13 +51,45 @@ class Event(Closeable[EventResource]):
         """Wait for `start` and for this event, and return the device's time between them."""
         if not isinstance(start, Event):
             raise ArgumentError(f"start is an Event, got {describe(start)}")
-        if start._resource.state is not self._resource.state:
+        first, last = start._resource, self._resource
+        if first.state is not last.state:
             raise ArgumentError("events of different contexts have no common clock")
+        if not first.flags == last.flags == TIMED:
+            raise ArgumentError("an event that is interprocess, or has timing=False, does not note the time")
         start.synchronize()
         self.synchronize()
-        with self._resource.activated(start._resource) as cu:
-            cu.cuEventElapsedTime_v2000(elapsed := c_float(), start._resource.handle, self._resource.handle)
-        return elapsed.value
+        with last.activated(first) as cu:
+            elapsed, unrecorded = c_float(), [raw.CUDA_ERROR_INVALID_HANDLE]
+            if succeeds(
+                cu, "cuEventElapsedTime_v2000", elapsed, first.handle, last.handle, unless=unrecorded
+            ):
+                return elapsed.value
+        if first.recording and last.recording:
+            raise ArgumentError(
+                "an event that was recorded in a capture has no time until the graph is launched"
+            )
+        raise ArgumentError("an event has no time until it is recorded; pass it to stream.record first")
+
+    def ipc_handle(self) -> bytes:
+        """Return bytes from which another process's `ctx.open_ipc_event` makes this same event."""
+        from rawcuda.core.ordering.event_ipc import make_handle
+
+        return make_handle(self._resource)
+
+    def __await__(self) -> Generator[Any, None, None]:
+        from rawcuda.core.ordering.awaiting import until_done
+
+        self._resource.refuse_if_captured("wait for the device")
+        yield from until_done(self._resource).__await__()
+        collect(self._resource.state, frees=False)
 
     def _summary(self) -> str:
         return f"{self._resource.handle:#x}"
+
+
+def create_event(context: Resource, timing: bool | None, interprocess: bool) -> Event:
+    if timing and interprocess:
+        raise ArgumentError("the driver cannot time an interprocess event; leave out timing=True")
+    flags = INTERPROCESS if interprocess else TIMED if timing or timing is None else UNTIMED
+    with context.activated():
+        return Event(EventResource(context, flags))

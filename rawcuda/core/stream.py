@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Generator
 from functools import partial
+from typing import Any
 
 from rawcuda import raw
 from rawcuda.core.adapters.handles import event_handle, stream_handle
 from rawcuda.core.event import Event
 from rawcuda.core.lifetime import synchronize
 from rawcuda.core.lifetime.closeable import Closeable
-from rawcuda.core.lifetime.context_state import ContextState
 from rawcuda.core.lifetime.deferred_release import collect
+from rawcuda.core.lifetime.fast_calls import CALLBACK_THREADS
 from rawcuda.core.lifetime.resource import Resource
-from rawcuda.core.ordering.capture import capture_id
+from rawcuda.core.ordering.capture import ENDED_CAPTURE, capture_id, capture_of_this_thread
+from rawcuda.core.ordering.events import RECORDINGS, TIMED, UNTIMED, EventResource, SpareEvents
 from rawcuda.core.ordering.streams import (
     OwnStream,
     StreamLike,
@@ -21,6 +23,7 @@ from rawcuda.core.ordering.streams import (
     StreamTarget,
     TrackedStream,
     checked_handle,
+    destroy_stream,
 )
 from rawcuda.core.ordering.submission import Submission
 from rawcuda.errors import ArgumentError
@@ -29,7 +32,10 @@ from rawcuda.text import describe
 
 
 class Stream(Closeable[Resource], StreamObject):
-    """A queue of work that runs in order. Work in different streams is ordered only by `wait`."""
+    """A queue of work that runs in order. Work in different streams is ordered only by `wait`.
+
+    In asyncio, `await stream` waits for the work that has been queued so far.
+    """
 
     __slots__ = ("_context", "_target")
 
@@ -37,7 +43,7 @@ class Stream(Closeable[Resource], StreamObject):
         """Without `tracked`, this is the context's own stream."""
         self._context = context
         self._resource = tracked or context
-        self._target: StreamTarget = tracked or context.state.part(OwnStream)
+        self._target: TrackedStream | OwnStream = tracked or context.state.part(OwnStream)
 
     @property
     def handle(self) -> int:
@@ -64,30 +70,70 @@ class Stream(Closeable[Resource], StreamObject):
         collect(state, frees=False)
         synchronize.raise_callback_error(state)
 
-    def record(self) -> Event:
-        """Return an event that happens when the work that has been queued so far has finished."""
-        with self._resource.activated():
-            return Event(self._context, self._destination)
+    def record(self, event: Event | None = None) -> Event:
+        """Make an event happen when the work that has been queued so far has finished, and return it.
+
+        Without `event`, this creates one with timing. With it, like a prepared launch, this does not notice
+        that another library has reset the context.
+        """
+        state, target = self._context.state, self._target
+        streams, stream = state.streams, target.handle
+        # A stream can be captured only by `ctx.capture()`, or by other code that has its handle. While the
+        # leases are held, another thread's close() destroys nothing.
+        is_plain = (
+            (lease := self._resource.lease) is not None
+            and not (streams.captures or CALLBACK_THREADS)
+            and (event is not None or state.is_alive())
+            and (
+                stream not in streams.shared
+                or not (stream == raw.CU_STREAM_LEGACY or state.calls.is_capturing(stream))
+            )
+        )
+        if event is None:
+            if is_plain and (new := state.part(SpareEvents).record(self._context, target)):
+                return Event(new)
+            del lease  # A traceback would keep it.
+            return Event(self._new_event(TIMED))
+        if type(event) is not Event:
+            raise ArgumentError(f"a stream records an Event from ctx.create_event(), got {describe(event)}")
+        resource = event._resource
+        if (
+            (event_lease := resource.lease) is not None
+            and is_plain
+            and resource.state is state
+            and not (resource.capture_id or state.calls.record_event(resource.param, target.param))
+        ):
+            resource.stream, resource.recording = stream, next(RECORDINGS)
+            return event
+        del lease, event_lease
+        if resource.state is not state:
+            raise ArgumentError(f"{event!r} belongs to another context than {self!r}")
+        with self._resource.activated(resource):
+            resource.record(self._destination)
+        return event
 
     def wait(self, other: Event | StreamLike) -> None:
         """Make later work in this stream wait for an event, or for the work that is in another stream now.
 
         `other` may belong to another library. The host does not wait.
         """
-        if isinstance(other, Stream):
-            other = other.record()
-        elif stream_handle(other) is not None:
-            with self._context.activated():
-                other = Event(self._context, checked_handle(self._context, other))
         if isinstance(other, Event):
             event = other._resource
-            event.state.require_alive(event)
-            with self._resource.activated(event):
-                self._wait_for_event(event.handle, event.capture_id)
-        elif (handle := event_handle(other)) is None:
-            raise ArgumentError(f"a stream waits for an Event or a Stream, got {describe(other)}")
-        elif handle:
-            self._wait_for_event(handle, None)
+        elif isinstance(other, Stream):
+            event = other._new_event(UNTIMED)
+        elif stream_handle(other) is not None:
+            with self._context.activated():
+                handle = checked_handle(self._context, other)
+                (event := EventResource(self._context, UNTIMED)).record(handle)
+        else:
+            if (foreign_event := event_handle(other)) is None:
+                raise ArgumentError(f"a stream waits for an Event or a Stream, got {describe(other)}")
+            if foreign_event:
+                self._wait_for_event(foreign_event, None)
+            return
+        event.state.require_alive(event)
+        with self._resource.activated(event):
+            self._wait_for_event(event.handle_to_wait_for, event.capture_id)
 
     def call(self, function: Callable[..., object], *args: object) -> None:
         """Queue a call of a Python function. It runs on a thread of the driver's, and must not use CUDA.
@@ -101,6 +147,15 @@ class Stream(Closeable[Resource], StreamObject):
         with self._submission() as job:
             queue_callback(job, partial(function, *args))
 
+    def __await__(self) -> Generator[Any, None, None]:
+        state = self._context.state
+        state.refuse_in_capture("wait for the device")
+        with self._resource.activated(), state.streams.lock:
+            synchronize.refuse_if_capturing(state, self._target.handle, "wait for it")
+            event = Event(self._new_event(UNTIMED))
+        yield from event.__await__()
+        synchronize.raise_callback_error(state)
+
     def __cuda_stream__(self) -> tuple[int, int]:
         return 0, self.handle
 
@@ -108,18 +163,26 @@ class Stream(Closeable[Resource], StreamObject):
     def _destination(self) -> int:
         return self._target.destination(self._context.state)
 
+    def _new_event(self, flags: int) -> EventResource:
+        with self._resource.activated():
+            (event := EventResource(self._context, flags)).record(self._destination)
+            return event
+
     def _submission(self) -> Submission:
         job = Submission(self._target, self._resource)
         job.resources.clear()  # A graph does not need the stream on which it was captured.
         return job
 
     def _wait_for_event(self, event: int, event_capture: int | None) -> None:
-        """`event_capture` identifies the capture in which the event was recorded.
-
-        It is None if that is unknown.
-        """
+        """Queue a wait. `event_capture` is the id of the event's capture, 0 for none, or None if unknown."""
         with self._submission() as job, job.state.streams.lock:
-            own_capture = capture_id(job.state.cu, job.stream)
+            state, own_capture = job.state, capture_id(job.state.cu, job.stream)
+            if event_capture == ENDED_CAPTURE:
+                raise refusal(
+                    "this event was recorded in a capture that has ended, or on the other side of the start "
+                    "or end of an if_ or while_ block; record it again",
+                    raw.CUDA_ERROR_STREAM_CAPTURE_ISOLATION,
+                )
             if own_capture and event_capture not in (None, own_capture):
                 raise refusal(
                     "a stream that is being captured can wait only for work in the same capture; "
@@ -130,9 +193,17 @@ class Stream(Closeable[Resource], StreamObject):
                 raise refusal(
                     "the default stream cannot join a capture", raw.CUDA_ERROR_STREAM_CAPTURE_IMPLICIT
                 )
-            job.state.cu.cuStreamWaitEvent(job.stream, event, 0)
-            if job.stream == job.state.streams.own and job.state.calls.is_capturing(job.stream):
-                job.state.streams.share(job.stream)  # It has joined another library's capture.
+            capture = capture_of_this_thread(state)
+            if capture and event_capture and self._target.green_context:
+                capture.require_outside_body("a stream on part of the device")
+                capture.held.append(self._acquire_lease())  # The graph's kernels run in its green context.
+            state.cu.cuStreamWaitEvent(job.stream, event, 0)
+            if (
+                not capture
+                and job.stream not in state.streams.shared
+                and state.calls.is_capturing(job.stream)
+            ):
+                state.streams.share(job.stream)  # It has joined another library's capture.
 
     def _target_for(self, user: Resource) -> StreamTarget:
         if self._resource.state is not user.state:
@@ -148,19 +219,20 @@ class Stream(Closeable[Resource], StreamObject):
         return f"{self._target.handle:#x}"
 
 
-def create_stream(context: Resource, non_blocking: bool, priority: int) -> Stream:
+def create_stream(
+    context: Resource, non_blocking: bool, priority: int, multiprocessors: int | None = None
+) -> Stream:
     state = context.state
     with context.activated() as cu:
         collect(state)
+        if multiprocessors is not None:
+            from rawcuda.core.ordering.green import create_green_stream
+
+            return Stream(context, create_green_stream(context, multiprocessors, priority))
         flags = raw.CU_STREAM_NON_BLOCKING if non_blocking else raw.CU_STREAM_DEFAULT
         cu.cuStreamCreateWithPriority(created := raw.CUstream(), flags, priority)
         handle = created.value or 0
         return Stream(context, TrackedStream(context, handle, partial(destroy_stream, state, handle)))
-
-
-def destroy_stream(state: ContextState, handle: int) -> None:
-    state.streams.forget(handle)
-    state.call(state.cu.cuStreamDestroy, handle)
 
 
 def wrap_stream(context: Resource, stream: StreamLike) -> Stream:

@@ -156,15 +156,14 @@ MISTAKES = {
 }
 
 
-def test_events_and_pools_are_refused_too(ctx):
+def test_waits_for_events_and_uploads_are_refused_too(ctx):
     event, pool = ctx.stream.record(), ctx.create_pool()
-    pool.alloc(1, np.int8).close()  # so that the next needs no driver call
     with ctx.capture():
         for mistake in (
             event.is_done,
             event.synchronize,
             lambda: event.milliseconds_since(event),
-            lambda: pool.alloc(1, np.int8),
+            lambda: pool.upload(np.int8([1])),
         ):
             with refused(rawcuda.CudaError, "a capture only records work"):
                 mistake()

@@ -38,6 +38,8 @@ _numbers = itertools.count(1)
 def queue_callback(job: Submission, function: Callable[[], object]) -> None:
     """Have the driver call a function when the stream gets to this point."""
     job.refuse_in_foreign_capture("a Python callback")
+    if job.capture:
+        job.capture.require_outside_body("a Python callback")
     _callbacks[number := next(_numbers)] = callback = _Callback(function, job.state.streams.callback_errors)
     job.held.append(callback)
     job.state.cu.cuLaunchHostFunc(job.stream, _trampoline, number)

@@ -29,6 +29,7 @@ class StreamTarget:
     owner: object = None  # This is another library's object for the stream.
     # The launch stubs hold this during a launch. If it is None, they leave the launch to the general path.
     keepalive: object = None
+    green_context = 0  # For a stream on part of the device, this is the `CUcontext` of its green context.
 
     def destination(self, state: ContextState) -> int:
         """Return the handle of the stream that gets this thread's work now."""
@@ -50,7 +51,7 @@ class OwnStream(StreamTarget):
     keepalive = True
 
     def __init__(self, state: ContextState) -> None:
-        self.handle = state.streams.own
+        self.handle, self.param = state.streams.own, state.streams.own_param
 
     def destination(self, state: ContextState) -> int:
         capture = capture_of_this_thread(state)
@@ -58,14 +59,12 @@ class OwnStream(StreamTarget):
 
 
 class TrackedStream(Resource, StreamTarget):  # type: ignore[misc]
-    """A stream that stays valid until it is closed, so rawcuda can poll it. rawcuda made it, or has wrapped
-    it.
-    """
+    """A stream that rawcuda made or has wrapped. It is valid until it is closed, so it can be polled."""
 
     def __init__(
         self, context: Resource, handle: int, release: Callable[[], None], owner: object = None
     ) -> None:
-        self.handle, self.owner = handle, owner
+        self.handle, self.param, self.owner = handle, as_param(handle), owner
         super().__init__(context, "a stream", release, needs=owner)
 
 
@@ -111,6 +110,11 @@ class StreamObject:
         raise NotImplementedError
 
 
+def destroy_stream(state: ContextState, handle: int) -> None:
+    state.streams.forget(handle)
+    state.call(state.cu.cuStreamDestroy, handle)
+
+
 def is_current(stream: StreamLike) -> bool:
     return type(stream) is str and stream == CURRENT
 
@@ -154,6 +158,9 @@ def checked_handle(user: Resource, stream: StreamLike, *, may_be_int: bool = Fal
     if state.calls.get_stream_context(as_param(handle), byref(context)):
         with user.activated() as cu:
             cu.cuStreamGetCtx(handle, context := raw.CUcontext())
+    if context.value != state.handle and state.is_primary and state.cu.supports("cuGreenCtxStreamCreate"):
+        # For a stream of a green context, this gives the primary context that the green one is a part of.
+        state.cu.unchecked.cuStreamGetCtx_v2(handle, context := raw.CUcontext(), raw.CUgreenCtx())
     if context.value != state.handle:
         raise ArgumentError(f"stream {handle:#x} belongs to another context than {user.label}")
     return handle

@@ -51,17 +51,14 @@ class Submission:
         self.resources.append(resource)
 
     def refuse_in_foreign_capture(self, what: str) -> None:
-        """Refuse work that needs rawcuda to keep something alive, if it would go into another library's
-        graph.
-        """
+        """Refuse to put work that needs something kept alive into another library's graph."""
         if self.is_captured and not self.capture:
             raise ArgumentError(f"another library's graph keeps nothing alive, so it cannot take {what}")
 
     def __exit__(self, error_type: type[BaseException] | None, *_details: object) -> None:
         try:
             if self.capture and not error_type:
-                self.capture.add_targets(self.resources)
-                self.capture.held.extend(self.held)
+                self.capture.keep(self.resources, self.held)
             elif not self.is_captured:
                 # This happens after an error too, because part of the work may have been queued.
                 if (in_flight := self.state.streams.in_flight).pending:

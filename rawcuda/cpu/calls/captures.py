@@ -51,8 +51,7 @@ def cuStreamEndCapture(system: System, handle: int, graph: Out) -> None:
         reason = "the stream that began the capture must wait for every stream that joined it"
         require(capture.is_joined, reason, raw.CUDA_ERROR_STREAM_CAPTURE_UNJOINED)
     except StatusError:
-        if not capture.graph.is_owned_by_node:
-            destroy_graph(system, capture.graph)
+        destroy_graph(system, capture.graph)  # A GPU's driver does this even to the body of a node.
         raise
     put(graph, handle_of(system, capture.graph))
 

@@ -106,8 +106,10 @@ def cuGraphGetNodes(system: System, handle: int, nodes: Out, count: Out) -> None
 
 
 @call()
-def cuGraphNodeGetDependencies_v10000(system: System, handle: int, nodes: Out, count: Out) -> None:
+def cuGraphNodeGetDependencies(system: System, handle: int, nodes: Out, edges: Out, count: Out) -> None:
     _put_nodes(system, system.find(handle, Node).dependencies, nodes, count)
+    for index in range(count[0] if edges else 0):
+        edges[index] = raw.CUgraphEdgeData()
 
 
 @call()
@@ -121,6 +123,22 @@ def cuGraphChildGraphNodeGetGraph(system: System, handle: int, graph: Out) -> No
     require(node.type == raw.CU_GRAPH_NODE_TYPE_GRAPH, "the node is not a child graph node")
     assert node.body
     put(graph, handle_of(system, node.body))
+
+
+@call()
+def cuGraphKernelNodeGetParams(system: System, handle: int, parameters: Out) -> None:
+    """This gives the function and the sizes, but not the arguments."""
+    work = system.find(handle, Node).work
+    require(isinstance(work, KernelWork), "the node is not a kernel node")
+    assert isinstance(work, KernelWork)
+    launch = work.make_launch()
+    functions = (
+        key
+        for key, found in system.objects.items()
+        if isinstance(found, Function) and found.kernel is launch.kernel
+    )
+    sizes = *launch.grid, *launch.block, launch.dynamic_shared_bytes
+    put(parameters, raw.CUDA_KERNEL_NODE_PARAMS(next(functions, None), *sizes))
 
 
 @call()
@@ -180,7 +198,8 @@ def find_dependencies(system: System, handles: Out, count: int) -> list[Node]:
 def destroy_graph(system: System, graph: Graph) -> None:
     """End the handles of a graph, and of all the nodes and graphs in it."""
     for inner in graph.graphs():
-        for target in (inner, *inner.nodes):
+        targets: list[Graph | Node] = [inner, *inner.nodes]
+        for target in targets:
             if target.handle:
                 system.unregister(target.handle, type(target))
 

@@ -1,0 +1,1 @@
+"""Builds, updates and launches the graph that a capture makes."""

@@ -1,0 +1,259 @@
+"""The resource of a graph, from the start of its capture to its last launch."""
+
+from __future__ import annotations
+
+import threading
+import weakref
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+from rawcuda import raw
+from rawcuda.core.graphs.kernel_node import KernelNode
+from rawcuda.core.launch.arguments import Converted
+from rawcuda.core.launch.launcher import Launch
+from rawcuda.core.lifetime.context_state import ContextState
+from rawcuda.core.lifetime.fast_calls import as_param
+from rawcuda.core.lifetime.lease import Keepalive, ReleaseOrder
+from rawcuda.core.lifetime.resource import Resource
+from rawcuda.core.ordering.capture import BODY_RULE, Capture, frontier_of
+from rawcuda.errors import ArgumentError, ClosedError, CudaError, reworded
+from rawcuda.raw.calls import bare, error_for, refusal
+
+_ADVICE = {
+    raw.CUDA_ERROR_STREAM_CAPTURE_UNJOINED: "A stream that joined the capture must be waited for in it, "
+    "before the capture ends and before any if_ or while_ block begins or ends",
+    raw.CUDA_ERROR_STREAM_CAPTURE_INVALIDATED: "Some call in the block waited for the device, or allocated",
+}
+
+
+class _Handles:
+    """The driver's two objects for a graph. The `CUgraph` is kept, because updates name its nodes."""
+
+    def __init__(self, state: ContextState) -> None:
+        self.state, self.graph, self.executable = state, raw.CUgraph(), raw.CUgraphExec()
+
+    def destroy(self) -> None:
+        with self.state.activated() as cu:
+            if self.executable:
+                cu.cuGraphExecDestroy(self.executable)
+            if self.graph:
+                cu.cuGraphDestroy(self.graph)
+
+
+class _ReplacedArrays(list[object]):
+    """Other libraries' arrays that updates have replaced, and that queued launches may still use."""
+
+
+class GraphResource(Capture):
+    """A capture, and the graph that it becomes. Hold `lock` to change or launch it.
+
+    An update changes only a `KernelNode`. The driver is told of all changed nodes before the next launch,
+    because it needs the context current for that, and making it current costs more than the call.
+    """
+
+    def __init__(self, context: Resource, stream: int) -> None:
+        self.handles = _Handles(context.state)
+        self.lock = threading.RLock()  # The driver's graph objects are not thread-safe.
+        self.is_ready = False  # The capture has ended, and the graph is not closed.
+        self.is_exposed = (
+            False  # Other code has the `CUgraphExec`, so the driver must learn of updates at once.
+        )
+        self.failure = ""  # This says why a capture that is still going on can no longer give a graph.
+        self.is_abandoned = False  # The driver has lost the graph, and the stream records into a dummy.
+        self.kernel_nodes: list[KernelNode] = []
+        self.changed: dict[KernelNode, None] = {}  # The executable graph has yet to be told of these.
+        self.green_contexts: set[int] = set()  # The kernels run in these. Zero is the context itself.
+        self.conditionals: dict[int, Any] = {}  # This maps each conditional node to its `Conditional`.
+        self.flag_tests: set[int] = set()  # These kernel nodes read the flags of the conditional nodes.
+        # This has the arrays of other libraries among each node's arguments, by index. The release keeps it.
+        self._arrays: dict[int, dict[int, object] | None] = {}
+        self._stubs: dict[object, Any] = {}  # This has the `stubs` of each kernel's nodes.
+        self._updated: dict[KernelNode, None] = {}  # The `CUgraph` has yet to be told of these.
+        self._uses: dict[Resource, int] = {}  # This counts the kernel arguments that point to each target.
+        self._replaced: Callable[[], _ReplacedArrays | None] | None = None
+        super().__init__(context, stream, self.handles.destroy, needs=self._arrays)
+
+    def require_executable(self) -> raw.CUgraphExec:
+        self.acquire_lease()
+        if not self.is_ready:
+            raise ArgumentError("the graph is still being captured; use it after the `with` block")
+        return self.handles.executable
+
+    def require_launchable(self) -> Keepalive:
+        """Return what keeps all that the graph uses alive. Raises ClosedError if some of it is closed."""
+        try:
+            return self.require_keepalive()
+        except ClosedError as error:
+            raise ClosedError(f"the graph cannot be launched: {error}") from None
+
+    def add_kernel_node(self, stream: int, launch: Launch, arguments: Sequence[Converted]) -> None:
+        cu, context = self.state.cu, raw.CUcontext(self.state.handle)
+        if stream != self.stream:
+            cu.cuStreamGetCtx(stream, context)
+        green_context = 0 if context.value == self.state.handle else context.value or 0
+        # The launch is the only node that the stream's next work depends on.
+        node = KernelNode(frontier_of(cu, stream).nodes[0].value, green_context, launch, arguments)
+        node.stubs = self._stubs.setdefault((launch.launcher, launch.is_strided), {})
+        for argument in arguments:
+            node.resources.append(tuple(each for each in argument.resources if each not in self.temporaries))
+        self._retain(node.resources)
+        self._arrays[node.handle] = {at: each.arrays for at, each in enumerate(arguments) if each.arrays}
+        self.add_targets([launch.launcher.module])
+        self.green_contexts.add(green_context)
+        self.kernel_nodes.append(node)
+
+    def set_arguments(
+        self,
+        node: KernelNode,
+        indices: slice,
+        span: slice,
+        data: bytes,
+        resources: list[tuple[Resource, ...]],
+        arrays: dict[int, object] | None,
+    ) -> None:
+        """Replace some of a node's arguments, whose bytes lie at `span`, and what is kept alive for them."""
+        with self.lock:
+            old_resources = node.resources[indices]
+            self._retain(resources)
+            if node.has_arrays and (old_arrays := self._arrays.get(node.handle)):
+                self._hold_until_done(old_arrays)
+                if len(resources) < len(node.resources):
+                    arrays = {at: old for at, old in old_arrays.items() if at != indices.start} | (
+                        arrays or {}
+                    )
+            has_arrays = bool(arrays)
+            # No function is called in these steps, so Ctrl-C cannot part an argument from what it needs.
+            self.changed[node] = None
+            node.memory[span], node.resources[indices] = data, resources
+            self._arrays[node.handle], node.has_arrays = arrays, has_arrays
+            self._let_go(old_resources)
+            if self.is_exposed:
+                self.update_executable()
+
+    def update_executable(self) -> None:
+        """Tell the executable graph of the nodes that have changed."""
+        if self.changed:
+            self._updated.update(self.changed)
+            self._send(self.changed, "cuGraphExecKernelNodeSetParams", self.handles.executable.value or 0)
+
+    def update_graph(self) -> None:
+        """Tell the `CUgraph` of all updates, before it is copied or drawn."""
+        self._updated.update(self.changed)
+        self._send(self._updated, "cuGraphKernelNodeSetParams")
+
+    def launch(self, stream: int) -> None:
+        """Queue the graph's work on a stream that is not being captured. The context must be current."""
+        keepalive = self.require_launchable()
+        try:
+            self.update_executable()
+            self._replaced = None
+            self.state.cu.cuGraphLaunch(self.handles.executable, stream)
+        finally:
+            del keepalive  # A traceback would keep it.
+
+    def add_to(self, parent: GraphResource, stream: int) -> None:
+        """Add a copy of this graph, as it is now, to a capture. The context must be current."""
+        if self.conditionals:
+            raise refusal(
+                "the driver cannot put a graph that has if_ or while_ inside another graph; "
+                "record its work again in this capture",
+                raw.CUDA_ERROR_NOT_SUPPORTED,
+            )
+        if self.unfit_for_body:
+            parent.require_outside_body(self.unfit_for_body)
+        self.require_launchable()
+        cu, frontier = self.state.cu, frontier_of(self.state.cu, stream)
+        self.update_graph()
+        parent.keep(list(self.targets), [*self.held, *filter(None, self._arrays.values())])
+        parent.green_contexts |= self.green_contexts
+        node, nodes = raw.CUgraphNode(), frontier.nodes
+        cu.cuGraphAddChildGraphNode(node, frontier.graph, nodes, len(nodes), self.handles.graph)
+        cu.cuStreamUpdateCaptureDependencies_v11030(stream, node, 1, raw.CU_STREAM_SET_CAPTURE_DEPENDENCIES)
+
+    def finish(self, status: int) -> None:
+        """Make the executable graph, given what the last cuStreamEndCapture returned."""
+        if self.failure:
+            message = f"the graph was discarded, because {self.failure}"
+            raise refusal(message, raw.CUDA_ERROR_STREAM_CAPTURE_INVALIDATED)
+        self.check_end_of_capture(status)
+        with self.activated() as cu:
+            try:
+                cu.cuGraphInstantiate(self.handles.executable, self.handles.graph, 0)
+            except CudaError as error:
+                if not (self.conditionals and error.code == raw.CUDA_ERROR_INVALID_VALUE):
+                    raise
+                raise reworded(error, f"{error}: {BODY_RULE}") from None
+        for event in self.timed_events:
+            if event.proxy:
+                event.capture_id, event.proxy = 0, None
+        self.is_ready = True
+
+    def check_end_of_capture(self, status: int) -> None:
+        """Raise CudaError for a status of cuStreamEndCapture, unless it is success."""
+        if status:
+            error = error_for(self.state.cu, "cuStreamEndCapture", (self.stream, None), status)
+            raise reworded(error, f"{error}. {_ADVICE[status]}") if status in _ADVICE else error
+
+    def on_close(self) -> None:
+        self.is_ready = False
+        self.kernel_nodes, self.changed, self._updated, self._uses = [], {}, {}, {}
+        self.held, self._arrays, self.conditionals, self._stubs = [], {}, {}, {}
+
+    def _retain(self, arguments: list[tuple[Resource, ...]]) -> None:
+        """Keep what some kernel arguments point to alive."""
+        uses = self._uses
+        for resources in arguments:
+            for resource in resources:
+                if resource in uses:
+                    uses[resource] += 1
+                else:
+                    self.add_targets((resource,))
+                    uses[resource] = 1
+
+    def _let_go(self, arguments: list[tuple[Resource, ...]]) -> None:
+        """Undo `_retain`. A resource's release waits for the launches that are queued."""
+        uses = self._uses
+        for resources in arguments:
+            for resource in resources:
+                if resource in uses and uses[resource] > 1:
+                    uses[resource] -= 1
+                else:
+                    uses.pop(resource, None)  # A close() in another thread may have emptied it.
+                    self.remove_targets((resource,))
+
+    def _hold_until_done(self, arrays: object) -> None:
+        """Keep other libraries' arrays alive until the launches that are queued now are done."""
+        # One release serves all the updates between two launches.
+        if (replaced := self._replaced and self._replaced()) is None:
+            replaced = _ReplacedArrays()
+            Resource(self.context, "replaced arguments", order=ReleaseOrder.IN_BACKGROUND, needs=replaced)
+            self._replaced = weakref.ref(replaced)
+        replaced.append(arrays)
+
+    def _send(self, nodes: dict[KernelNode, None], name: str, *executable: int) -> None:
+        """Pass each node's parameters to a driver function, and then empty `nodes`."""
+        function = partial(self.state.part(_UpdateCalls)[name], *map(as_param, executable))
+        with self.activated() as cu:
+            for node in nodes:
+                if node.green_context:  # The driver takes the kernel to belong to the current context.
+                    cu.cuCtxPushCurrent(node.green_context)
+                    try:
+                        status = function(*node.params)
+                    finally:
+                        cu.cuCtxPopCurrent(raw.CUcontext())
+                else:
+                    status = function(*node.params)
+                if status:
+                    error = error_for(cu, name, (*executable, node.handle, node.parameters), status)
+                    signature = node.launch.launcher.arguments.signature
+                    raise reworded(error, f"cannot update {signature} with {node.config}: {error}")
+        nodes.clear()
+
+
+class _UpdateCalls(dict[str, Callable[..., int]]):
+    """The bare driver functions that update kernel nodes."""
+
+    def __init__(self, state: ContextState) -> None:
+        names = "cuGraphExecKernelNodeSetParams", "cuGraphKernelNodeSetParams"
+        super().__init__({name: bare(state.cu, name) for name in names})
