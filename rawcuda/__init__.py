@@ -36,7 +36,7 @@ from rawcuda.errors import (
 
 # The modules of these names are imported on first use.
 _LATE = {
-    "CapturedLaunch": "core.graph",
+    "CapturedLaunch": "core.graphs.captured_launch",
     "Dimensions": "core.launch.config",
     "Global": "core.global_variable",
     "Graph": "core.graph",
@@ -63,7 +63,8 @@ _LATE = {
 if TYPE_CHECKING:
     from rawcuda import debug, ptx
     from rawcuda.core.global_variable import Global
-    from rawcuda.core.graph import CapturedLaunch, Graph
+    from rawcuda.core.graph import Graph
+    from rawcuda.core.graphs.captured_launch import CapturedLaunch
     from rawcuda.core.kernel import Kernel
     from rawcuda.core.launch.config import Dimensions
     from rawcuda.core.limits import Limits

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from ctypes import c_size_t
 from functools import partial
@@ -14,6 +14,7 @@ import numpy as np
 from rawcuda import raw
 from rawcuda.core.buffer import Buffer, as_buffer, buffer_over
 from rawcuda.core.device import Device, api_of, as_device, devices, primary_handle
+from rawcuda.core.event import Event, create_event
 from rawcuda.core.lifetime import synchronize
 from rawcuda.core.lifetime.closeable import Closeable, closed_on_error
 from rawcuda.core.lifetime.context_state import ContextState
@@ -23,6 +24,7 @@ from rawcuda.core.lifetime.resource import Resource
 from rawcuda.core.memory import external
 from rawcuda.core.memory.allocation import find_allocation
 from rawcuda.core.memory.device_memory import allocate
+from rawcuda.core.ordering.events import SpareEvents
 from rawcuda.core.ordering.streams import StreamLike, resolve_stream
 from rawcuda.core.ordering.submission import Submission
 from rawcuda.core.stream import Stream, create_stream, wrap_stream
@@ -54,6 +56,9 @@ class _ContextRetain(Resource):
 
     noun = "context"
     close_waits = True
+
+    def dependents(self) -> Iterable[Resource]:
+        return [*super().dependents(), *self.state.part(SpareEvents).events_of(self)]
 
 
 class BaseContext(Closeable[Resource]):
@@ -344,12 +349,28 @@ class BaseContext(Closeable[Resource]):
         module._resource.log = log
         return module
 
-    def create_stream(self, *, non_blocking: bool = False, priority: int = 0) -> Stream:
+    def create_stream(
+        self, *, non_blocking: bool = False, priority: int = 0, multiprocessors: int | None = None
+    ) -> Stream:
         """Create a stream.
 
-        A non-blocking one ignores the default stream, and a lower priority runs sooner.
+        A non-blocking one ignores the default stream, and a lower priority runs sooner. With
+        `multiprocessors`, its kernels run on only that many (a green context), and it is always non-blocking.
         """
-        return create_stream(self._resource, non_blocking, priority)
+        return create_stream(self._resource, non_blocking, priority, multiprocessors)
+
+    def create_event(self, timing: bool | None = None, interprocess: bool = False) -> Event:
+        """Create an event for `stream.record(event)`, which can record it any number of times.
+
+        An event has timing by default. An interprocess one never has, and is shared with `ipc_handle`.
+        """
+        return create_event(self._resource, timing, interprocess)
+
+    def open_ipc_event(self, handle: bytes) -> Event:
+        """Return the event that another process's `event.ipc_handle()` stands for."""
+        from rawcuda.core.ordering import event_ipc
+
+        return Event(event_ipc.open_handle(self._resource, handle))
 
     def wrap_stream(self, stream: StreamLike | int) -> Stream:
         """Return another library's stream, or a bare handle, as a `Stream`.

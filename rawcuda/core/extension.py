@@ -12,7 +12,7 @@ on the private attributes of the core's objects. It offers:
 
 from __future__ import annotations
 
-from typing import TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
 from rawcuda.core.buffer import Buffer, as_buffer_if_foreign, buffer_over, require_as_pointer
 from rawcuda.core.device import api_of, primary_handle
@@ -37,6 +37,9 @@ from rawcuda.core.transfer import copy
 from rawcuda.core.transfer.staged_copy import CHUNK_BYTES, Staging, copy_pieces
 from rawcuda.core.types.dtypes import Array
 from rawcuda.core.types.layout import Region
+
+if TYPE_CHECKING:
+    from rawcuda.core.graphs.outline import Step
 
 __all__ = [
     "CHUNK_BYTES",
@@ -69,6 +72,7 @@ __all__ = [
     "loaded_modules",
     "memory_kind",
     "out_of_memory_error",
+    "outline_if_graph",
     "parts_of_global",
     "pointer_attribute",
     "poll_until_done",
@@ -121,6 +125,14 @@ def is_view(buffer: Buffer) -> bool:
 def require_in_context(buffer: Buffer, state: ContextState) -> None:
     """Raise ConversionError if a buffer belongs to another context, and ClosedError if it is closed."""
     buffer._check_context(state)
+
+
+def outline_if_graph(thing: object, max_steps: int) -> tuple[list[Step], bool] | None:
+    """Return a graph's first steps and whether it has more, or None for anything but a graph."""
+    from rawcuda.core.graph import Graph
+    from rawcuda.core.graphs.outline import outline
+
+    return outline(thing._resource, max_steps) if isinstance(thing, Graph) else None
 
 
 def parts_of_global(variable: Global) -> tuple[LoadedModule, GlobalSymbol, Allocation]:

@@ -11,6 +11,7 @@ from rawcuda.core.buffer import Buffer
 from rawcuda.core.lifetime.closeable import Closeable
 from rawcuda.core.lifetime.resource import Resource
 from rawcuda.core.memory.allocation import type_key_for
+from rawcuda.core.memory.graph_memory import allocate_in_capture
 from rawcuda.core.memory.pool_blocks import FreeList, PoolBlocks
 from rawcuda.core.memory.pool_heap import size_class
 from rawcuda.core.memory.pool_resource import PooledAllocation, PoolResource
@@ -97,8 +98,8 @@ class Pool(Closeable[PoolResource]):
     def alloc(self, shape: ShapeLike, dtype: DTypeLike) -> Buffer:
         """Return a buffer of undefined content, in C order."""
         pool = self._resource
-        if self._captures:
-            pool.state.refuse_in_capture("allocate")
+        if self._captures and (temporary := allocate_in_capture(pool, shape, dtype)):
+            return Buffer(temporary)
         try:
             element = self._elements[dtype]
         except (KeyError, TypeError):  # A list cannot be a key, but it is a valid dtype or shape.

@@ -46,6 +46,7 @@ class Converted(NamedTuple):
     resources: Sequence[Resource] = ()
     keepalives: Sequence[object] = ()
     region: Region | None = None  # Only another library's array has this.
+    arrays: Sequence[object] = ()  # This has another library's array, and whatever keeps that valid.
 
 
 class PackedArguments(NamedTuple):
@@ -53,9 +54,8 @@ class PackedArguments(NamedTuple):
 
     memory: bytearray
     table: Any
-    resources: list[Resource]  # These are the module, and all that the arguments point to.
-    arrays: list[object]  # These are the other libraries' arrays.
-    keepalives: list[object]
+    arguments: list[Converted]
+    module: object  # This is the module's keepalive.
 
 
 class ArgumentLayout:
@@ -86,21 +86,23 @@ class ArgumentLayout:
             raise ArgumentError(
                 f"{self.signature} takes {counted(len(self.slots), 'argument')}, got {len(arguments)}"
             )
-        packed = PackedArguments(*self.new_block(), [self._module], [], [self._module.require_keepalive()])
-        regions = {}
+        packed = PackedArguments(*self.new_block(), [], self._module.require_keepalive())
         for index, (slot, value) in enumerate(zip(self.slots, arguments, strict=True)):
-            if slot.parameter.takes_pointers and type(value) is not int and is_foreign_array(value):
-                converted = self._import(index, value, job, is_strided)
-                packed.arrays.append(value)
-                regions[index] = converted.region
-            else:
-                converted = self.convert(index, value, is_strided)
+            packed.arguments.append(converted := self.pack_one(index, value, job, is_strided))
             packed.memory[slot.offset : slot.offset + len(converted.data)] = converted.data
-            packed.resources.extend(converted.resources)
-            packed.keepalives.extend(converted.keepalives)
         if note_arguments := job.state.capabilities.note_arguments:
+            regions = {index: each.region for index, each in enumerate(packed.arguments) if each.region}
             note_arguments(ctypes.addressof(packed.table), arguments, regions)
         return packed
+
+    def pack_one(self, index: int, value: object, job: Submission, is_strided: bool) -> Converted:
+        """Check and convert one argument of any kind."""
+        if self.slots[index].parameter.takes_pointers and type(value) is not int and is_foreign_array(value):
+            held_before = len(job.held)
+            return self._import(index, value, job, is_strided)._replace(
+                arrays=[value, *job.held[held_before:]]
+            )
+        return self.convert(index, value, is_strided)
 
     def convert(self, index: int, value: object, is_strided: bool) -> Converted:
         """Check and convert one argument that is not another library's array."""

@@ -64,9 +64,9 @@ class Launch(NamedTuple):
             if config is not None:
                 launcher.call(config, job.stream, ctypes.addressof(packed.table))
             if job.capture:  # The node holds its own arguments, so that an update can let go of them.
-                arrays, job.held, job.resources = [*packed.arrays, *job.held], [], []
+                job.held, job.resources = [], []
                 if config is not None:
-                    job.capture.add_kernel_node(job.stream, self, packed.resources, arrays)
+                    job.capture.add_kernel_node(job.stream, self, packed.arguments)
 
 
 class Launcher:

@@ -125,9 +125,7 @@ if kind in array_types{n}:
     {to_bytes}
 """
 _NULL = "if a{i} is None:\n    v{i} = {null}\n"
-_PLAIN_NUMBER = (
-    "if (type(a{i}) is {usual} or type(a{i}) in plain_types{i}){in_range}:\n    v{i} = a{i}\n"
-)
+_PLAIN_NUMBER = "if (type(a{i}) is {usual} or type(a{i}) in plain_types{i}){in_range}:\n    v{i} = a{i}\n"
 _CONVERSION = "held{i} = convert({i}, a{i}, strided)\nv{i} = decode{i}(held{i}.data)[0]\n"
 
 
@@ -139,7 +137,7 @@ class PythonStubs:
     """Makes the Python stubs of one kernel."""
 
     def __init__(self, launcher: Launcher) -> None:
-        self._launcher, self._namespace = launcher, _namespace(launcher)
+        self._launcher, self._namespace = launcher, stub_namespace(launcher)
         self._factories: dict[tuple[str, bool], Callable[..., Callable[..., None]]] = {}
 
     def prepared(self, launch: Launch, name: str) -> Callable[..., None]:
@@ -167,7 +165,9 @@ class PythonStubs:
 def _source(template: str, slots: list[Slot], expects_libraries: bool) -> str:
     indices, is_one_shot = range(len(slots)), template is _ONE_SHOT
     has_gil = getattr(sys, "_is_gil_enabled", lambda: True)()
-    checks = "".join(_checks(index, slot.parameter, expects_libraries) for index, slot in enumerate(slots))
+    checks = "".join(
+        argument_checks(index, slot.parameter, expects_libraries) for index, slot in enumerate(slots)
+    )
     body = _BODY.format(
         options=_ONE_SHOT_OPTIONS * is_one_shot,
         forwarded=_FORWARDED * is_one_shot,
@@ -180,7 +180,7 @@ def _source(template: str, slots: list[Slot], expects_libraries: bool) -> str:
     return template.format(parameters=parameters, body=indent(body, " " * 8))
 
 
-def _checks(index: int, parameter: Parameter, expects_libraries: bool) -> str:
+def argument_checks(index: int, parameter: Parameter, expects_libraries: bool) -> str:
     """Return the statements that set `v{index}` to the value that is packed for argument `a{index}`."""
     start, branches, is_bytes = "", [], parameter.encoding is Encoding.NONE
     if parameter.takes_pointers:
@@ -210,7 +210,7 @@ def _checks(index: int, parameter: Parameter, expects_libraries: bool) -> str:
     return f"{start}{'el'.join(branches)}else:\n{indent(conversion, ' ' * 4)}" if branches else conversion
 
 
-def _struct_code(parameter: Parameter) -> str:
+def struct_code(parameter: Parameter) -> str:
     if parameter.encoding is Encoding.NONE:
         return f"{parameter.nbytes}s"
     if parameter.encoding is Encoding.FLOAT:
@@ -219,11 +219,11 @@ def _struct_code(parameter: Parameter) -> str:
     return signed if parameter.allowed.start < 0 else signed.upper()
 
 
-def _namespace(launcher: Launcher) -> dict[str, Any]:
+def stub_namespace(launcher: Launcher) -> dict[str, Any]:
     """Return the global names of a kernel's stubs."""
     state, arguments = launcher.state, launcher.arguments
     parameters = [slot.parameter for slot in arguments.slots]
-    codes = [struct.Struct(_struct_code(parameter)) for parameter in parameters]
+    codes = [struct.Struct(struct_code(parameter)) for parameter in parameters]
 
     def new_block() -> tuple[object, int, object]:
         memory, table = arguments.new_block()

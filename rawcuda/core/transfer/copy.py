@@ -16,6 +16,7 @@ import numpy as np
 from rawcuda import raw
 from rawcuda.core.lifetime.context_state import ContextState
 from rawcuda.core.lifetime.synchronize import refuse_if_capturing, wait_for_our_work, wait_for_stream
+from rawcuda.core.memory.pointer_queries import memory_kind
 from rawcuda.core.ordering.submission import Submission
 from rawcuda.core.transfer.copy_plan import DEVICE, HOST, End, Plan
 from rawcuda.core.transfer.staged_copy import MIN_STAGED_BYTES, try_staged
@@ -177,6 +178,8 @@ def _run(state: ContextState, array: Array, plan: Plan, stream: int, *, may_refu
 
 
 def _queue(job: Submission, array: Array, plan: Plan) -> None:
+    if job.capture and not memory_kind(job.state.cu, array.ctypes.data):
+        job.capture.require_outside_body("a copy of host memory that is not pinned")
     job.held.append(array)
     try:
         plan.queue(job.state.cu, job.stream)

@@ -3,9 +3,11 @@
 from rawcuda.cpu.calls import (  # noqa: F401
     advice,
     allocations,
+    captures,
     contexts,
     copies,
     devices,
+    events,
     graphs,
     launches,
     linking,

@@ -119,7 +119,7 @@ def _fill(system: System, size: int, to: _Operand, value: int, count: int, heigh
         f"the address or the pitch is not aligned to {size} bytes",
     )
     target = _rectangle(system, to, count * size, height, writes=True)
-    stream.enqueue_action(lambda: target.fill(size, value))
+    stream.enqueue_action(lambda: target.fill(size, value), raw.CU_GRAPH_NODE_TYPE_MEMSET)
 
 
 @call()

@@ -26,6 +26,7 @@ class KernelContext(Protocol):
     reachable_devices: set[int | None]
     running_kernels: list[Callable[[], str]]  # Each function says where one kernel is.
     texel_objects: dict[int, object]
+    conditions: dict[int, int]
 
     @property
     def heap(self) -> Heap: ...

@@ -66,6 +66,15 @@ def _assertfail(
     raise FaultError(threads.lanes[0], problem, raw.CUDA_ERROR_ASSERT)
 
 
+def _set_conditional(threads: ActiveThreads, handles: Lanes, values: Lanes) -> list[int]:
+    conditions = threads.batch.launch.context.conditions
+    for lane, handle, value in zip(threads.lanes, handles.tolist(), values.tolist(), strict=True):
+        if handle not in conditions:
+            raise FaultError(lane, f"it sets the conditional handle {handle:#x}, which no graph has")
+        conditions[handle] = value
+    return [0]
+
+
 class Syscall(NamedTuple):
     """The implementation of a system call, and the number of parameters that PTX declares it with."""
 
@@ -78,6 +87,7 @@ SYSCALLS = {
     "malloc": Syscall(_malloc, 1),
     "free": Syscall(_free, 1),
     "__assertfail": Syscall(_assertfail, 5),
+    "cudaGraphSetConditional": Syscall(_set_conditional, 2),
 }
 
 

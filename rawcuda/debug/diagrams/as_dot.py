@@ -10,16 +10,16 @@ _INK, _FAINT, _ALARM = "#30363d", "#6e7781", "#cf222e"
 _BACKGROUNDS = {"host": "#f3f6fb", "device": "#f2f8ee"}
 _HEADINGS = {"host": "#d3e1f7", "device": "#d2e8c0"}
 _GRID = f'border="0" cellborder="1" cellspacing="0" cellpadding="4" color="{_FAINT}" bgcolor="white"'
-_FONT = 'fontname="Helvetica,Arial,sans-serif"'
+FONT = 'fontname="Helvetica,Arial,sans-serif"'
 
 
 def render(boxes: list[Box]) -> str:
     names = {box: f"box{number}" for number, box in enumerate(boxes)}
     lines = [
         "digraph pointers {",
-        f'graph [rankdir=LR, bgcolor=white, nodesep=0.2, {_FONT}, fontsize=13, fontcolor="{_FAINT}"]',
-        f'node [shape=plain, {_FONT}, fontsize=11, fontcolor="{_INK}"]',
-        f'edge [color="{_INK}", arrowsize=0.7, {_FONT}, fontsize=9, fontcolor="{_FAINT}"]',
+        f'graph [rankdir=LR, bgcolor=white, nodesep=0.2, {FONT}, fontsize=13, fontcolor="{_FAINT}"]',
+        f'node [shape=plain, {FONT}, fontsize=11, fontcolor="{_INK}"]',
+        f'edge [color="{_INK}", arrowsize=0.7, {FONT}, fontsize=9, fontcolor="{_FAINT}"]',
     ]
     for side, background in _BACKGROUNDS.items():
         lines.append(
@@ -62,7 +62,7 @@ def _is_one_arrow(box: Box) -> bool:
 
 
 def _dangling_end(name: str, index: int, row: Row) -> str:
-    detail = "<br/>".join(map(_text, row.note.split(", ", 1)))
+    detail = "<br/>".join(map(escaped, row.note.split(", ", 1)))
     look = f'shape=box, style="dashed,rounded", color="{_ALARM}", fontcolor="{_ALARM}", fontsize=9'
     return f"{name}_dangling{index} [{look}, label=<<b>dangling</b><br/>{detail}>]"
 
@@ -71,7 +71,7 @@ def _table(box: Box) -> str:
     address = (
         "" if box.address is None else f'<br/><font point-size="9" color="{_FAINT}">{box.address:#x}</font>'
     )
-    cells = [f'<td port="head" bgcolor="{_HEADINGS[box.side]}"><b>{_text(box.title)}</b>{address}</td>']
+    cells = [f'<td port="head" bgcolor="{_HEADINGS[box.side]}"><b>{escaped(box.title)}</b>{address}</td>']
     if not _is_one_arrow(box):
         cells += (
             f'<td port="row{index}" align="left">{_content(row)}</td>' for index, row in enumerate(box.rows)
@@ -81,13 +81,13 @@ def _table(box: Box) -> str:
 
 
 def _content(row: Row) -> str:
-    name = _text(row.name)
+    name = escaped(row.name)
     if row.target or row.is_dangling:
         return name or "&#8226;"
-    detail = f"{'= ' * bool(name)}{_text(row.value)}" if row.value else f"&#8594; {_text(row.note)}"
+    detail = f"{'= ' * bool(name)}{escaped(row.value)}" if row.value else f"&#8594; {escaped(row.note)}"
     return f'{name} <font color="{_FAINT}">{detail}</font>'
 
 
-def _text(text: str) -> str:
+def escaped(text: str) -> str:
     """Escape text for an HTML label. Graphviz would read a backslash as the start of a substitution."""
     return html.escape(tidy(text)).replace("\\", "\\\\")

@@ -170,7 +170,7 @@ def _check_direct_call(callee: Function, arguments: list[Slot], results: list[Sl
 
 def _system_call(decoder: Decoder, name: str, arguments: list[Slot], results: list[Slot]) -> Step:
     """Return the step for a call to a function that the module declares but does not define."""
-    if name.startswith(("cuda", "__cuda")):
+    if name.startswith(("cuda", "__cuda")) and name not in SYSCALLS:
         raise UnsupportedError  # These belong to the device runtime, which launches kernels from kernels.
     syscall, next_block = SYSCALLS.get(name), decoder.next_block
     if syscall is None or len(arguments) != syscall.parameter_count:
