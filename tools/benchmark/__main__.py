@@ -20,6 +20,7 @@ from tools.benchmark import (
     memory,
     octave,
     pools,
+    races,
     scaling,
     startup,
     transfers,
@@ -61,6 +62,8 @@ BENCHMARKS: dict[str, Callable[[], Result]] = {
     "debug-growth": debug.run_growth,
     "octave": octave.run,
     "cpu": cpu.run,
+    "races": races.run,
+    "races-growth": races.run_growth,
     "scaling": scaling.run,
 }
 
