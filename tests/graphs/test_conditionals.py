@@ -195,6 +195,13 @@ def test_a_branch_that_is_left_open_gets_the_rule(ctx, x):
         graph.if_(x).__enter__()
 
 
+def test_a_block_must_end_before_the_capture(ctx, add, x):
+    with ExitStack() as blocks, refused(rawcuda.CudaError, "ended inside a block"), ctx.capture() as graph:
+        blocks.enter_context(graph.if_(x))
+        add(x, 1)
+    assert (graph.closed, x.download()) == (True, 0)
+
+
 def test_an_old_driver_is_named(spy):
     spy.missing.add("cuGraphConditionalHandleCreate")
     with rawcuda.Context(driver=spy) as ctx:

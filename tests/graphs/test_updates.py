@@ -1,6 +1,7 @@
 """Updates of a graph's kernel launches."""
 
 import gc
+import weakref
 
 import numpy as np
 import pytest
@@ -8,6 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import rawcuda
+from tests.core.stand_ins import ByInterface
 from tests.graphs.conftest import integer
 from tests.support import in_thread, is_allocated, load, once, refused
 
@@ -102,6 +104,29 @@ def test_a_buffer_lives_until_its_last_argument_is_replaced(ctx, add, x):
         ctx.synchronize()
         alive.append(is_allocated(address))
     assert alive == [True, False]
+
+
+def test_another_librarys_array_lives_until_its_launches_are_done(ctx, latch):
+    arrays = [ByInterface(integer(ctx, value)) for value in range(3)]
+    watched, out = list(map(weakref.ref, arrays)), arrays[0].buffer
+
+    def alive():
+        return [each() is not None for each in watched]
+
+    with ctx.capture() as graph:
+        once(latch.kernels["copy"], arrays[0], arrays[1])
+    latch.hold()
+    graph.launch()
+    graph.launches[0].update_argument(1, arrays[2])
+    del arrays
+    graph.launch()
+    assert alive() == [True, True, True]
+    latch.open()
+    ctx.synchronize()
+    assert (alive(), out.download()) == ([True, False, True], 2)
+    graph.launches[0].update(out, out)
+    ctx.synchronize()
+    assert alive() == [False] * 3
 
 
 def test_a_buffer_that_came_with_an_update_stops_the_graph_when_closed(ctx, add, x):

@@ -70,7 +70,7 @@ def conditional_block(graph: GraphResource, keyword: str, flag: object) -> Itera
                 _record_test(graph, kernel, condition.value, buffer)
         finally:
             graph.depth, graph.free_blocks = graph.depth - 1, outer_blocks
-            if not graph.is_abandoned:
+            if _can_go_on(graph):
                 with graph.activated() as cu:
                     _end_capture(graph)
                     cu.cuStreamBeginCaptureToGraph(graph.stream, parent, node, None, 1, _MODE)
@@ -115,6 +115,10 @@ def _record_test(graph: GraphResource, kernel: Kernel, condition: int, flag: Buf
     graph.flag_tests.add(graph.kernel_nodes.pop().handle)
 
 
+def _can_go_on(graph: GraphResource) -> bool:
+    return capture_of_this_thread(graph.state) is graph and not (graph.is_abandoned or graph.closed_reason)
+
+
 def _end_capture(graph: GraphResource) -> None:
     graph.end_ordering_by_events()
     graph.check_end_of_capture(graph.state.cu.unchecked.cuStreamEndCapture(graph.stream, raw.CUgraph()))
@@ -123,7 +127,7 @@ def _end_capture(graph: GraphResource) -> None:
 def _discard(graph: GraphResource, reason: str) -> None:
     """Have the capture fail when it ends. Until then, work must still be recorded rather than run."""
     graph.failure = graph.failure or reason
-    if graph.lease and not graph.is_abandoned:
+    if _can_go_on(graph):
         with graph.activated() as cu:
             if not graph.state.calls.is_capturing(graph.stream):
                 # When cuStreamEndCapture fails it frees the graph, even a body that a node still points to.

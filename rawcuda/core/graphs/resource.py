@@ -173,6 +173,9 @@ class GraphResource(Capture):
 
     def finish(self, status: int) -> None:
         """Make the executable graph, given what the last cuStreamEndCapture returned."""
+        if self.depth:
+            self.handles.graph.value = None  # The driver has returned the block's body, which its node owns.
+            self.failure = "the capture ended inside a block of if_ or while_"
         if self.failure:
             message = f"the graph was discarded, because {self.failure}"
             raise refusal(message, raw.CUDA_ERROR_STREAM_CAPTURE_INVALIDATED)

@@ -48,19 +48,21 @@ def allocate_in_capture(pool: PoolResource, shape: Any, dtype: Any) -> Allocatio
         return None
     layout = Layout.packed(shape, dtype)
     nbytes = checked_size(layout) or 1
-    with pool.activated():
+    with pool.activated(capture):
         if not state.calls.is_capturing(pool.stream.destination(state)):
             return None
         # A driver that checks accesses needs each buffer's exact size.
         nbytes = nbytes if state.capabilities.checks_addresses else size_class(nbytes)
         free_list = capture.free_blocks.setdefault((pool, nbytes), {})
         if free_list and not state.capabilities.checks_use_after_free:
-            block = free_list.popitem()[0]
+            block = free_list.popitem()[0]()
         else:
             block = _new_block(pool.context, nbytes, layout)
             capture.held.append((block, block.acquire_lease()))
         allocation = Allocation(pool.context, block.address, layout, source := GraphMemory(block))
-        source.watch = weakref.ref(allocation.acquire_lease(), partial(free_list.__setitem__, block))
+        # The free list has weak references, or a buffer that outlived the graph would keep them all alive.
+        give_back = partial(free_list.__setitem__, weakref.ref(block))
+        source.watch = weakref.ref(allocation.acquire_lease(), give_back)
         capture.temporaries.add(allocation)
         return allocation
 
