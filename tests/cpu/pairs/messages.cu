@@ -358,6 +358,31 @@ KERNEL(handed_over_under_a_lock) {
     if (previous) data[20 + B] = data[10 + previous - 1];
 }
 
+// 2 x 1: correct
+KERNEL(fence_of_a_lock_acquires_an_earlier_flag) {
+    if (IS_FIRST) {
+        data[0] = 1;
+        __threadfence();
+        atomicExch(&flags[1], 1);
+    } else {
+        wait_for(&flags[1], 1);
+        lock(flags);
+        data[1] = 1;
+        unlock(flags);
+        data[2] = data[0];
+    }
+}
+
+// 4 x 1: correct
+KERNEL(two_locks_with_one_fence) {
+    take(&flags[0]);
+    lock(&flags[1 + B]);
+    data[1 + B] = 1;
+    unlock(&flags[1 + B]);
+    data[0] += 1;
+    unlock(&flags[0]);
+}
+
 // 4 x 64: correct
 KERNEL(lock_for_a_whole_block) {
     if (T == 0) take(flags);

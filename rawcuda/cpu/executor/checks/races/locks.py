@@ -32,15 +32,15 @@ class Locks:
         """Note an `atom.cas` that succeeded, which is itself an acquire of `scope`."""
         self._location[lanes], self._free_value[lanes] = locations, old_values
         self._acquired_scope[lanes], self._section[lanes] = scope, _EMPTY
-        self._learnt_before[lanes] = self._messages.learnt[lanes]
+        self._learnt_before[lanes] = self._messages.learnt_apart_from(lanes, locations)
 
     def write(self, lanes: Lanes, locations: Lanes, values: Lanes | None) -> None:
         """Note strong writes. One that puts back the value that an `atom.cas` replaced is an unlock."""
         is_own = self._location[lanes] == locations
         if values is not None:
             unlocking = lanes[is_own & (self._free_value[lanes] == values.astype(np.int64))]
-            independent = unlocking[self._section[unlocking] == _INDEPENDENT]
-            self._messages.forget(independent, self._learnt_before[independent])
+            if len(alone := unlocking[self._section[unlocking] == _INDEPENDENT]):
+                self._messages.forget(alone, self._learnt_before[alone], self._acquired_scope[alone])
         self._location[lanes[is_own]] = 0
 
     def acquire(self, lanes: Lanes, scope: int) -> None:

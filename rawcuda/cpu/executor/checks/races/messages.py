@@ -131,9 +131,17 @@ class Messages:
             )
             self._observed[_STAMP][lanes] = self._observed[_RELEASE][lanes] = 0
 
-    def forget(self, lanes: Lanes, nodes: Lanes) -> None:
-        """Make some threads know only what they knew when `learnt` had these nodes."""
-        self.learnt[lanes], self._observed[:, lanes] = nodes, 0
+    def learnt_apart_from(self, lanes: Lanes, locations: Lanes) -> Lanes:
+        """Return the nodes of what some threads know, without what they have just observed at `locations`."""
+        self.record_observations(lanes[self._observed[_LOCATION][lanes] != locations])
+        return self.learnt[lanes]
+
+    def forget(self, lanes: Lanes, nodes: Lanes, fenced: Lanes) -> None:
+        """Make some threads know only `nodes` again. Their fences, of the scopes `fenced`, still count."""
+        self.learnt[lanes], self._observed[:, lanes] = (
+            self._graph.add(causality.FENCE, nodes, scope=fenced),
+            0,
+        )
 
     def _record_fences(self, lanes: Lanes) -> None:
         for scope in _SCOPES:

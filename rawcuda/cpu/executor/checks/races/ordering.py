@@ -164,6 +164,8 @@ class Ordering:
         is_cas = update.name == "cas"
         writes = (old == first) & (old != new) if is_cas else np.ones(len(lanes), bool)
         scopes = scope if is_cas else np.maximum(messages.take_scope_just_fenced(lanes), scope)
+        if self._locks and not visit.kind.polls:
+            self._locks.note_dependence(lanes, visit.locations)
         if self._locks and any_of(writes):
             is_replaced = update.name in ("cas", "exch")
             self._locks.write(lanes[writes], visit.locations[writes], new[writes] if is_replaced else None)
