@@ -125,6 +125,21 @@ def test_a_timed_event_also_orders_and_may_be_closed(either):
     assert y.download() == 1
 
 
+def test_debug_mode_knows_that_a_graphs_event_orders_other_streams(cu):
+    with rawcuda.Context(driver=rawcuda.debug.Debugger(cu.driver, races=True)) as ctx:
+        x, y, side = integer(ctx, 0), integer(ctx, 0), ctx.create_stream(non_blocking=True)
+        with ctx.capture() as graph:
+            x.fill(5)
+            filled = ctx.stream.record()
+        graph.launch()
+        side.wait(filled)
+        y.copy_from(x, stream=side)
+        assert y.download() == 5
+        graph.launch()
+        with refused(rawcuda.KernelError, "nothing orders them"):
+            y.copy_from(x, stream=side)
+
+
 def test_an_untimed_event_only_orders(ctx):
     event = ctx.create_event(timing=False)
     with ctx.capture():

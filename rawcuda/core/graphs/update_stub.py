@@ -9,6 +9,7 @@ from __future__ import annotations
 import struct
 from collections.abc import Callable
 from textwrap import indent
+from typing import Any
 
 from rawcuda.core.interop.kernel_argument import KernelArgument
 from rawcuda.core.launch.arguments import Converted
@@ -65,7 +66,7 @@ def make_stub(launch: Launch, indices: slice, span: slice) -> Callable[..., None
         part="" if len(parameters) == len(layout.slots) else "[indices]",
     )
     codes = (f"{struct_code(parameter)}{-parameter.nbytes % 8}x" for parameter in parameters.values())
-    namespace = stub_namespace(launch.launcher) | {
+    namespace: dict[str, Any] = stub_namespace(launch.launcher) | {
         "__name__": __name__,
         "convert": convert,
         "indices": indices,
