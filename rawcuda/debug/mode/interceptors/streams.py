@@ -5,7 +5,9 @@ from __future__ import annotations
 from typing import Any
 
 from rawcuda import raw
+from rawcuda.debug.mode.interceptors.graph_nodes import record_captured
 from rawcuda.debug.mode.interceptors.table import Real, intercepts
+from rawcuda.debug.mode.kernels.graphs import EventRecord
 from rawcuda.debug.mode.monitor import Monitor
 
 
@@ -35,6 +37,8 @@ def _destroy(monitor: Monitor, real: Real, handle: int) -> int:
 @intercepts("cuEventRecord", "cuEventRecordWithFlags")
 def _record(monitor: Monitor, real: Real, event: int, stream: int, *flags: int) -> int:
     if not (status := real(event, stream, *flags)) and monitor.races:
+        if raw.CU_EVENT_RECORD_EXTERNAL in flags:
+            return record_captured(monitor, stream, [EventRecord(event)])
         monitor.races.record_event(event, stream)
     return status
 

@@ -5,13 +5,20 @@ from __future__ import annotations
 import threading
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 from rawcuda.debug.extents import Extent
 from rawcuda.debug.mode.kernels.arguments import KernelCall
 
-# This is what one node does: launches, and the extents that copies and fills use.
-Work: TypeAlias = Sequence[KernelCall | Extent]
+
+class EventRecord(NamedTuple):
+    """A node that records an event at each launch of its graph."""
+
+    event: int
+
+
+# This is what one node does: launches, the extents that copies and fills use, and recordings of events.
+Work: TypeAlias = Sequence[KernelCall | Extent | EventRecord]
 
 
 @dataclass(eq=False)
