@@ -143,6 +143,16 @@ def test_a_buffer_that_came_with_an_update_stops_the_graph_when_closed(ctx, add,
     assert x.download() == 1
 
 
+def test_the_driver_is_never_given_a_kernel_that_was_unloaded(ctx, x):
+    with load(ctx, "graphs") as module:
+        with ctx.capture() as graph:
+            once(module.kernels["add"], x, 1)
+        graph.launches[0].update(x, 2)
+    for use in (graph.launch, lambda: graph.handle, lambda: rawcuda.diagram(graph)):
+        with refused(rawcuda.ClosedError, "graphs.ptx was closed"):
+            use()
+
+
 @pytest.mark.parametrize("handle_first", [False, True])
 def test_a_raw_launch_sees_updates(cu, ctx, add, x, handle_first):
     with ctx.capture() as graph:

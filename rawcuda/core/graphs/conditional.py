@@ -9,7 +9,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from rawcuda import raw
 from rawcuda.core.buffer import Buffer, as_buffer_if_foreign
@@ -51,13 +51,7 @@ def conditional_block(graph: GraphResource, keyword: str, flag: object) -> Itera
             _record_test(graph, kernel, condition.value, buffer)
             dependencies = frontier_of(cu, graph.stream).nodes
             _end_capture(graph)
-            parameters, node = raw.CUgraphNodeParams(raw.CU_GRAPH_NODE_TYPE_CONDITIONAL), raw.CUgraphNode()
-            node_type = raw.CU_GRAPH_COND_TYPE_WHILE if is_loop else raw.CU_GRAPH_COND_TYPE_IF
-            parameters.conditional = raw.CUDA_CONDITIONAL_NODE_PARAMS(
-                condition.value, node_type, 1, None, graph.state.handle
-            )
-            cu.cuGraphAddNode_v12020(node, parent, dependencies, len(dependencies), parameters)
-            body = parameters.conditional.phGraph_out[0].value
+            node, body = _add_node(graph, parent, dependencies, condition.value, is_loop)
             graph.conditionals[node.value or 0] = Conditional(keyword, buffer._label, body, kernel)
             cu.cuStreamBeginCaptureToGraph(graph.stream, body, None, None, 0, _MODE)
         # A loop's next round may read a buffer from outside it, even though the program has dropped that
@@ -113,6 +107,19 @@ def _record_test(graph: GraphResource, kernel: Kernel, condition: int, flag: Buf
     """Record the kernel that reads the flag. It is not one of the launches that the user can update."""
     kernel.launch(condition, flag, flag.nbytes, grid=1, block=1)
     graph.flag_tests.add(graph.kernel_nodes.pop().handle)
+
+
+def _add_node(
+    graph: GraphResource, parent: int, dependencies: Any, condition: int, is_loop: bool
+) -> tuple[raw.CUgraphNode, int]:
+    """Add a conditional node to a graph that is not being captured. Return it and its empty body."""
+    parameters, node = raw.CUgraphNodeParams(raw.CU_GRAPH_NODE_TYPE_CONDITIONAL), raw.CUgraphNode()
+    node_type = raw.CU_GRAPH_COND_TYPE_WHILE if is_loop else raw.CU_GRAPH_COND_TYPE_IF
+    parameters.conditional = raw.CUDA_CONDITIONAL_NODE_PARAMS(
+        condition, node_type, 1, None, graph.state.handle
+    )
+    graph.state.cu.cuGraphAddNode_v12020(node, parent, dependencies, len(dependencies), parameters)
+    return node, parameters.conditional.phGraph_out[0].value
 
 
 def _can_go_on(graph: GraphResource) -> bool:

@@ -27,6 +27,7 @@ class KernelNode:
         "has_arrays",
         "launch",
         "memory",
+        "module",
         "parameters",
         "params",
         "resources",
@@ -38,7 +39,7 @@ class KernelNode:
     ) -> None:
         assert launch.config
         self.handle, self.green_context, self.launch = handle, green_context, launch
-        layout = launch.launcher.arguments
+        self.module, layout = launch.launcher.module, launch.launcher.arguments
         self.memory, table = layout.new_block()
         for slot, argument in zip(layout.slots, arguments, strict=True):
             self.memory[slot.offset : slot.offset + len(argument.data)] = argument.data

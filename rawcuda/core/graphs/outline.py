@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 
 from rawcuda import raw
 from rawcuda.core.graphs.resource import GraphResource
+from rawcuda.core.loading.loaded_module import LoadedModule
 from rawcuda.ptx.names import source_name
 
 _TITLES = {
@@ -40,7 +41,8 @@ def outline(graph: GraphResource, max_steps: int) -> tuple[list[Step], bool]:
     # The kernel that tests a flag is left out, so it stands for the steps that it comes after.
     shown: dict[int, list[Step]] = {}
     launches = {node.handle: index for index, node in enumerate(graph.kernel_nodes)}
-    with graph.activated() as cu, graph.lock:
+    modules = [target for target in list(graph.targets) if isinstance(target, LoadedModule)]
+    with graph.activated(*modules) as cu, graph.lock:
         graph.update_graph()
         stack: list[tuple[Step | None, Iterator[int]]] = [(None, _nodes_of(cu, graph.handles.graph.value))]
         while stack:

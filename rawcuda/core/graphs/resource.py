@@ -56,9 +56,7 @@ class GraphResource(Capture):
         self.handles = _Handles(context.state)
         self.lock = threading.RLock()  # The driver's graph objects are not thread-safe.
         self.is_ready = False  # The capture has ended, and the graph is not closed.
-        self.is_exposed = (
-            False  # Other code has the `CUgraphExec`, so the driver must learn of updates at once.
-        )
+        self.is_exposed = False  # Other code has the `CUgraphExec`, so updates cannot wait for a launch.
         self.failure = ""  # This says why a capture that is still going on can no longer give a graph.
         self.is_abandoned = False  # The driver has lost the graph, and the stream records into a dummy.
         self.kernel_nodes: list[KernelNode] = []
@@ -99,7 +97,7 @@ class GraphResource(Capture):
             node.resources.append(tuple(each for each in argument.resources if each not in self.temporaries))
         self._retain(node.resources)
         self._arrays[node.handle] = {at: each.arrays for at, each in enumerate(arguments) if each.arrays}
-        self.add_targets([launch.launcher.module])
+        self.add_targets([node.module])
         self.green_contexts.add(green_context)
         self.kernel_nodes.append(node)
 
@@ -237,7 +235,7 @@ class GraphResource(Capture):
     def _send(self, nodes: dict[KernelNode, None], name: str, *executable: int) -> None:
         """Pass each node's parameters to a driver function, and then empty `nodes`."""
         function = partial(self.state.part(_UpdateCalls)[name], *map(as_param, executable))
-        with self.activated() as cu:
+        with self.activated(*{node.module for node in nodes}) as cu:
             for node in nodes:
                 if node.green_context:  # The driver takes the kernel to belong to the current context.
                     cu.cuCtxPushCurrent(node.green_context)
