@@ -119,7 +119,8 @@ def _add_node(
         condition, node_type, 1, None, graph.state.handle
     )
     graph.state.cu.cuGraphAddNode_v12020(node, parent, dependencies, len(dependencies), parameters)
-    return node, parameters.conditional.phGraph_out[0].value
+    graph.handles.bodies.add(body := parameters.conditional.phGraph_out[0].value)
+    return node, body
 
 
 def _can_go_on(graph: GraphResource) -> bool:

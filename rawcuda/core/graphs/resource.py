@@ -32,12 +32,14 @@ class _Handles:
 
     def __init__(self, state: ContextState) -> None:
         self.state, self.graph, self.executable = state, raw.CUgraph(), raw.CUgraphExec()
+        # A capture that is cut short inside `if_` or `while_` gives one of these, which their nodes own.
+        self.bodies: set[int] = set()
 
     def destroy(self) -> None:
         with self.state.activated() as cu:
             if self.executable:
                 cu.cuGraphExecDestroy(self.executable)
-            if self.graph:
+            if self.graph and self.graph.value not in self.bodies:
                 cu.cuGraphDestroy(self.graph)
 
 
@@ -172,7 +174,6 @@ class GraphResource(Capture):
     def finish(self, status: int) -> None:
         """Make the executable graph, given what the last cuStreamEndCapture returned."""
         if self.depth:
-            self.handles.graph.value = None  # The driver has returned the block's body, which its node owns.
             self.failure = "the capture ended inside a block of if_ or while_"
         if self.failure:
             message = f"the graph was discarded, because {self.failure}"
