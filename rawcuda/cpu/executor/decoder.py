@@ -34,6 +34,8 @@ Handler: TypeAlias = Callable[["Decoder"], Step]
 HANDLERS: dict[str, list[tuple[Collection[str] | None, Handler]]] = {}
 # These opcodes end a basic block.
 TERMINATORS: set[str] = set()
+# The threads of a warp wait for each other before one of these opcodes.
+CONVERGING: set[str] = set()
 # PTX discards a result that is written to this.
 SINK = Name("_")
 
@@ -41,12 +43,13 @@ _COMPONENTS = {letter: index for letters in ("xyzw", "rgba") for index, letter i
 
 
 def lowers(
-    opcodes: str, *, types: Collection[str] | None = None, terminator: bool = False
+    opcodes: str, *, types: Collection[str] | None = None, terminator: bool = False, converges: bool = False
 ) -> Callable[[Handler], Handler]:
     """Register a handler for some space-separated opcodes.
 
     With `types`, the handler gets only the instructions whose last type modifier is one of those. With
     `terminator`, the instructions end their basic block, and their steps return where the threads go next.
+    With `converges`, the threads of a warp wait for each other first.
     """
 
     def register(handler: Handler) -> Handler:
@@ -54,6 +57,8 @@ def lowers(
             HANDLERS.setdefault(opcode, []).append((types, handler))
             if terminator:
                 TERMINATORS.add(opcode)
+            if converges:
+                CONVERGING.add(opcode)
         return handler
 
     return register
@@ -95,6 +100,9 @@ class Decoder:
         self.next_block = next_block  # It differs from `block` only if the instruction is a terminator.
         self.reads: list[Register] = []
         self.writes: list[Register] = []
+        # A handler sets this if its results depend on other threads' operands. It takes the operands, and the
+        # same with their uninitialised bits inverted. It returns each result's bits that depend on those.
+        self.spread_unknown: Callable[[ActiveThreads, ActiveThreads], list[Lanes]] | None = None
 
     def option(self, *choices: str) -> str | None:
         """Consume and return the first modifier that is one of `choices`, or return None."""

@@ -13,9 +13,10 @@ from rawcuda import raw
 from rawcuda.cpu.executor import instructions
 from rawcuda.cpu.executor.arguments import FrameSlot, RegisterSlot, Slot
 from rawcuda.cpu.executor.code import BasicBlock, Jump, Operation, Step, Transfers
-from rawcuda.cpu.executor.decoder import TERMINATORS, Decoder
+from rawcuda.cpu.executor.decoder import CONVERGING, TERMINATORS, Decoder, Handler
 from rawcuda.cpu.executor.errors import FaultError, InvalidPtxError, UnknownInstructionError, UnsupportedError
 from rawcuda.cpu.executor.flow import in_running_order
+from rawcuda.cpu.executor.instructions.warp import converge
 from rawcuda.cpu.executor.module_symbols import ModuleSymbols
 from rawcuda.cpu.executor.registers import CALLER, FRAME_END, FRAME_START, Register
 from rawcuda.cpu.executor.scope import FrameVariable, Routine, Scope, registers_of
@@ -59,6 +60,7 @@ class _Lowering:
         self._module = module
         self.statements: dict[BasicBlock, list[Statement]] = defaultdict(list)
         self._local_variables: list[tuple[Scope, Variable]] = []
+        self._converged_block: BasicBlock | None = None  # Only whole warps enter this block.
 
     def run(self) -> None:
         routine, outer_scope = self._routine, self._declare_parameters()
@@ -147,10 +149,18 @@ class _Lowering:
 
     def _add_instruction(self, instruction: Instruction, scope: Scope, block: BasicBlock) -> BasicBlock:
         """Add an instruction to a block, and return the block that the next instruction belongs in."""
+        if instruction.opcode in CONVERGING and block is not self._converged_block:
+            block = self._add_statement(instruction._replace(operands=()), scope, block, converge, True)
+            self._converged_block = None if instruction.guard else block
         is_terminator = instruction.opcode in TERMINATORS
+        return self._add_statement(instruction, scope, block, instructions.lower, is_terminator)
+
+    def _add_statement(
+        self, instruction: Instruction, scope: Scope, block: BasicBlock, handler: Handler, is_terminator: bool
+    ) -> BasicBlock:
         next_block = BasicBlock() if is_terminator else block
         decoder = Decoder(instruction, scope, self._routine, self._module, block, next_block)
-        guard, step = self._decode(decoder)
+        guard, step = self._decode(decoder, handler)
         inputs = tuple(decoder.reads[bool(guard) :])
         self.statements[block].append(Statement(decoder, guard, step, inputs))
         if is_terminator:
@@ -165,12 +175,12 @@ class _Lowering:
             block.operations.append(Operation(step, instruction))
         return next_block
 
-    def _decode(self, decoder: Decoder) -> tuple[Reader | None, Step]:
+    def _decode(self, decoder: Decoder, handler: Handler) -> tuple[Reader | None, Step]:
         """Return the reader of an instruction's guard predicate, if it has one, and its step."""
         instruction = decoder.instruction
         try:
             guard = decoder.read(instruction.guard, "pred") if instruction.guard else None
-            return guard, instructions.lower(decoder)
+            return guard, handler(decoder)
         except UnsupportedError:
             pass
         except InvalidPtxError as error:

@@ -34,7 +34,7 @@ from rawcuda.spans import Span
 _DOUBT = np.ones(1, np.uint32)
 _NONE = np.zeros(1, np.uint32)
 _KINDS = {"read": AccessKind.READ, "write": AccessKind.WRITE, "atomic update": AccessKind.ATOMIC}
-_GIVE_PLAIN_DATA = frozenset({*LOADS, "atom", "setp", "rem"})
+_GIVE_PLAIN_DATA = frozenset({*LOADS, "atom", "setp", "rem", "ldmatrix", "wmma", "mbarrier"})
 _MAX_ALIGNMENT = 4096
 _NEARBY_BYTES = 4096
 

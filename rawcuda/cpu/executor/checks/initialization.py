@@ -29,9 +29,13 @@ from rawcuda.cpu.executor.threads import ActiveThreads
 from rawcuda.cpu.executor.types import INTEGERS, unsigned
 from rawcuda.cpu.memory import POISON, Lanes, Store
 
-_MEMORY_MOVES = frozenset({*LOADS, "st", "ldmatrix", "stmatrix", "cp"})
+_MEMORY_MOVES = frozenset({*LOADS, "st", "ldmatrix", "stmatrix", "wmma", "cp"})
 _BITWISE = frozenset({"and", "or", "xor", "lop3"})
-_MOVES = _MEMORY_MOVES | _BITWISE | {"mov", "not", "shl", "shr", "shf", "prmt", "bfe", "bfi", "selp", "cvt"}
+_MOVES = (
+    _MEMORY_MOVES
+    | _BITWISE
+    | {"mov", "movmatrix", "not", "shl", "shr", "shf", "prmt", "bfe", "bfi", "selp", "cvt"}
+)
 # In these, a bit of an integer operand affects no lower bit of the result.
 _CARRIES_UPWARDS = frozenset({"add", "sub", "neg", "mul", "mad"})
 
@@ -212,9 +216,14 @@ class Initialization:
         if (loaded := self._loaded_cause) is not None:
             causes.append(loaded if len(loaded) == len(threads.lanes) else loaded.max(keepdims=True))
         cause = functools.reduce(np.maximum, causes)
-        if opcode in _MOVES:
+        if operation.spread_unknown or opcode in _MOVES:
             # An instruction such as `ldmatrix` moves bits to threads that had none.
             cause = np.where(cause == 0, cause.max(), cause)
+        if operation.spread_unknown:
+            results = operation.spread_unknown(
+                self._operands(operation, threads, {}), self._operands(operation, threads, self._inputs)
+            )
+        elif opcode in _MOVES:
             results = list(self._rerun_inverted(operation, threads, cause))
         else:
             is_affected = ~self._is_product_with_zero(operation)
@@ -245,15 +254,24 @@ class Initialization:
                 is_zero = is_zero | (self._values[factor] | bits == 0)
         return is_zero
 
+    def _operands(
+        self, operation: CheckedOperation, threads: ActiveThreads, inverted: dict[Register, Unknown]
+    ) -> ActiveThreads:
+        """Return the threads as they were before an instruction, but with some unwritten bits inverted."""
+        before = ActiveThreads(self._batch, threads.depth, threads.lanes)
+        before.update(self._values or {register: threads[register] for register in operation.inputs})
+        for register, (bits, _) in inverted.items():
+            before[register] = before[register] ^ bits.astype(register.dtype)
+        return before
+
     def _rerun_inverted(
         self, operation: CheckedOperation, threads: ActiveThreads, cause: Lanes
     ) -> Iterator[Lanes]:
         """Run an instruction again with each unwritten bit inverted, and yield what changes in a result."""
-        again, rerun = ActiveThreads(self._batch, threads.depth, threads.lanes), _Rerun(self._loads)
-        again.update(self._values or {register: threads[register] for register in operation.inputs})
+        inputs = self._inputs if operation.opcode != "cp" else {}
+        again, rerun = self._operands(operation, threads, inputs), _Rerun(self._loads)
         twice, once = np.zeros(1, np.uint8), np.zeros(1, np.uint8)
-        for register, (bits, _) in self._inputs.items() if operation.opcode != "cp" else ():
-            again[register] = again[register] ^ bits.astype(register.dtype)
+        for bits, _ in inputs.values():
             twice, once = twice | once & bits, once | bits
         checker, self._batch.checker = self._batch.checker, rerun
         try:
@@ -343,7 +361,7 @@ def _computes(operation: CheckedOperation) -> bool:
         return not isinstance(distance, int) or distance % 8 != 0
     if operation.opcode == "cvt":
         return not all(modifier[0] == "u" for modifier in operation.modifiers)
-    return operation.opcode not in _MOVES
+    return operation.opcode not in _MOVES or operation.spread_unknown is not None
 
 
 def _all_bits(chosen: Lanes, dtype: np.dtype[np.generic]) -> Lanes:

@@ -33,7 +33,7 @@ class CheckedOperation:
         decoder, self.guard, self.step, self.inputs = statement
         self.instruction = instruction = decoder.instruction
         self.opcode, self.modifiers = instruction.opcode, instruction.modifiers
-        self.outputs = decoder.writes
+        self.outputs, self.spread_unknown = decoder.writes, decoder.spread_unknown
         self.registers = frozenset(decoder.reads + decoder.writes)
         self.last_uses = last_uses
         self.guard_register = decoder.reads[0] if self.guard else None

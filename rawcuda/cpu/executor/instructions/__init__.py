@@ -19,7 +19,9 @@ from rawcuda.cpu.executor.instructions import (  # noqa: F401 (importing a modul
     convert,
     floating,
     integer,
+    matrix_moves,
     memory,
+    tensor_cores,
     textures,
     warp,
 )
@@ -28,7 +30,7 @@ from rawcuda.cpu.executor.types import DTYPES
 _UNSUPPORTED_OPCODES = frozenset(
     """
     istypep sured
-    mma wmma wgmma movmatrix tcgen05 tensormap
+    wgmma tcgen05 tensormap
     mbarrier mapa getctarank clusterlaunchcontrol multimem
     vadd vsub vabsdiff vmin vmax vshl vshr vmad vset
     """.split()  # noqa: SIM905

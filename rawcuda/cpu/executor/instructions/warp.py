@@ -1,4 +1,4 @@
-"""The instructions that the threads of a warp run together: shuffles, votes, reductions and matrix moves."""
+"""The instructions that the threads of a warp run together: shuffles, votes and reductions."""
 
 from __future__ import annotations
 
@@ -6,14 +6,12 @@ from collections.abc import Callable, Hashable, Sequence
 
 import numpy as np
 
-from rawcuda.cpu.executor import access
-from rawcuda.cpu.executor.access import Access
+from rawcuda import raw
 from rawcuda.cpu.executor.batch import Batch
 from rawcuda.cpu.executor.code import Step
 from rawcuda.cpu.executor.decoder import Decoder, lowers
-from rawcuda.cpu.executor.instructions.memory import decode_space
+from rawcuda.cpu.executor.errors import FaultError
 from rawcuda.cpu.executor.threads import ActiveThreads, Reader, Writer
-from rawcuda.cpu.executor.types import pack, unpack
 from rawcuda.cpu.memory import POISON, Lanes
 from rawcuda.ptx.syntax import Operand
 
@@ -195,41 +193,19 @@ def _active_mask(decoder: Decoder) -> Step:
     return lambda threads: write(threads, Warps(threads.batch, threads.lanes).ballot())
 
 
-@lowers("ldmatrix stmatrix")
-def _move_matrices(decoder: Decoder) -> Step:
-    """Move 8 x 8 matrices of 16-bit values. Triton uses these to rearrange data, even without tensor cores.
+def converge(decoder: Decoder) -> Step:
+    """Return a step at which threads wait for the rest of their warp, before an instruction that needs it."""
+    rule = _WarpRule("converge", lambda _warps, _mask: [], has_mask=True)
+    return decoder.wait(rule, [decoder.read(-1, "b32")])
 
-    For each matrix, eight threads supply the addresses of its rows, and every thread of the warp holds two of
-    its values in a register.
-    """
-    count, transposes = int(decoder.choice("x1", "x2", "x4")[1]), decoder.flag("trans")
-    is_load = decoder.opcode == "ldmatrix"
-    for required in ("sync", "aligned", "m8n8", "b16"):
-        decoder.choice(required)
-    vector, address = decoder.operands(2)[:: 1 if is_load else -1]
-    space, base, offset, pointer = decoder.address(address, decode_space(decoder))
-    registers = decoder.elements(vector, count)
-    writers = [decoder.write(register, "b32") for register in registers if is_load]
-    readers = [decoder.read(register, "b32") for register in registers if not is_load]
-    row_access = Access(space, "read" if is_load else "write", 2, 8, pointer=pointer)
-    decoder.block.writes_memory |= not is_load
 
-    def step(threads: ActiveThreads) -> None:
-        warps = Warps(threads.batch, threads.lanes)
-        positions = np.flatnonzero(warps.lane_id < 8 * count)
-        suppliers, addresses = threads.subset(positions), threads.broadcast(base(threads))[positions]
-        in_memory = np.zeros((warps.warp[-1] + 1, count, 8, 8), np.uint16)
-        rows = warps.warp[positions], warps.lane_id[positions] // 8, warps.lane_id[positions] % 8
-        in_registers = in_memory.swapaxes(2, 3) if transposes else in_memory
-        row, columns = warps.lane_id // 4, [warps.lane_id % 4 * 2 + half for half in (0, 1)]
-        if is_load:
-            in_memory[rows] = np.transpose(access.load(suppliers, row_access, addresses, offset))
-            for matrix, write in enumerate(writers):
-                write(threads, pack([in_registers[warps.warp, matrix, row, column] for column in columns]))
-        else:
-            for matrix, read in enumerate(readers):
-                for column, half in zip(columns, unpack(read(threads), 2), strict=True):
-                    in_registers[warps.warp, matrix, row, column] = half
-            access.store(suppliers, row_access, addresses, offset, list(in_memory[rows].T.copy()))
-
-    return step
+def require_whole_warps(threads: ActiveThreads) -> None:
+    """Raise FaultError unless the threads are whole warps, so that each run of 32 of them is one."""
+    batch, lanes = threads.batch, threads.lanes
+    if len(lanes) == batch.thread_count and batch.launch.threads_per_block % 32 == 0:
+        return
+    present = Warps(batch, lanes).ballot()
+    if (is_partial := present != 0xFFFF_FFFF).any():
+        first = int(is_partial.argmax())
+        problem = f"all 32 lanes of its warp must run this instruction, and only {present[first]:#010x} do"
+        raise FaultError(lanes[first], problem, raw.CUDA_ERROR_LAUNCH_FAILED, "barrier")
