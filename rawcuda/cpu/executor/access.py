@@ -195,7 +195,7 @@ def summarise(threads: ActiveThreads, base: Lanes) -> BaseSummary:
 
 def _locate_in_one_region(threads: ActiveThreads, access: Access, base: Lanes, offset: int) -> Target | None:
     """Handle the usual case quickly, in which all accesses are legal and in one region. Else return None."""
-    summary = summarise(threads, base)
+    summary = threads.address_cache.get(id(base)) or summarise(threads, base)
     space, size, nbytes = access.space, access.element_bytes, access.nbytes
     if (summary.set_bits | offset) & (nbytes - 1):
         return None

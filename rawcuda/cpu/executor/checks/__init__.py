@@ -7,6 +7,11 @@
 - `races` finds two accesses with no order between them.
 
 The first two keep their state in `shadows` of the registers, and all use the facts in `operations`.
+`exchanges` carries unwritten bits through shuffles and votes.
+
+A new instruction is covered if it reaches memory through `access.load`, `store` or `update`, and gives its
+`Access` the pointer, order and scope of its operand. If it orders threads in another way, it must tell
+`batch.checker`.
 """
 
 from rawcuda.cpu.executor.checks.checker import LaunchChecks

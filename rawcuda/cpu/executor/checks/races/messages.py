@@ -43,9 +43,10 @@ class Messages:
         self._scope_just_fenced = np.zeros(count, np.int8)
         # So does a thread's latest observation, because a thread that spins replaces it again and again.
         self._observed: Lanes = np.zeros((4, count), np.int64)
-        self._last_release = np.zeros(count, np.int64)
+        self._last_release = np.zeros(count, np.int64)  # This is a hash of its location and its nodes.
 
     def fence(self, lanes: Lanes, order: str, scope: int, now: int) -> None:
+        """Note a fence, whose `order` is "acquire", "release" or "acq_rel"."""
         if order == "release":
             self.record_observations(lanes)
         else:
@@ -92,12 +93,11 @@ class Messages:
         if not len(index := released.nonzero()[0]):
             return found
         self._graph.has_block_releases |= any_of(near)
+        # The releases are sorted by cell, and within a cell by the order in which the threads take effect.
         turns = cells * len(cells) + np.arange(len(cells))
         index = index[np.argsort(turns[writers[index % len(writers)]], kind="stable")]
-        scopes, writers = (
-            np.where(index < len(writers), BLOCK_SCOPE, DEVICE_SCOPE),
-            writers[index % len(writers)],
-        )
+        scopes = np.where(index < len(writers), BLOCK_SCOPE, DEVICE_SCOPE)
+        writers = writers[index % len(writers)]
         blocks = self._clocks.ids[lanes[writers]] >> BLOCK
         nodes = self._graph.extend(
             latest, cells[writers], causality.RELEASE, other=released[index], scope=scopes, block=blocks

@@ -32,6 +32,7 @@ class Recorder:
         self._busy: set[History] = set()  # These are read so often that postponing would only add work.
 
     def postpone(self, trace: Trace) -> None:
+        """Keep a read until something needs it, or until too many have been kept."""
         if trace.history in self._busy:
             trace.find_cells(self._clocks.ids)
             self.record(trace)
@@ -94,9 +95,8 @@ class Recorder:
             first[cells[::-1]], last[cells] = stamps[::-1], stamps
         if len(kept) == 2 and is_shareable:
             # Once two blocks have been here, any later thread is outside one of them.
-            (chosen,) = (
-                ~self._timeline.are_in_different_blocks(*kept) | (kept[0] == 0) | (kept[1] == 0)
-            ).nonzero()
+            is_settled = self._timeline.are_in_different_blocks(*kept) & (np.minimum(*kept) != 0)
+            (chosen,) = (~is_settled).nonzero()
             if not len(chosen):
                 return None
             if len(chosen) < len(cells):
