@@ -12,7 +12,6 @@ from typing import Literal
 import numpy as np
 
 from rawcuda.cpu.executor.batch import Batch, KernelContext, LaunchState
-from rawcuda.cpu.executor.checks import LaunchChecks
 from rawcuda.cpu.executor.errors import FaultError
 from rawcuda.cpu.executor.module_symbols import DYNAMIC_SHARED
 from rawcuda.cpu.executor.program import Kernel
@@ -59,7 +58,11 @@ class Launch:
             self.context.running_kernels.append(self.describe_progress)
             cleanup.callback(self.context.running_kernels.remove, self.describe_progress)
             checker = self.kernel.program.checker
-            checks = checker and LaunchChecks(self.kernel, state, checker)
+            checks = None
+            if checker:
+                from rawcuda.cpu.executor.checks import LaunchChecks  # A plain run need not load them.
+
+                checks = LaunchChecks(self.kernel, state, checker)
             try:
                 for first in range(0, block_count, step):
                     batch = Batch(state, range(first, min(first + step, block_count)))
