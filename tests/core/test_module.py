@@ -187,6 +187,15 @@ def test_a_binarys_symbols_are_read_without_a_driver(compiled, form):
             identify("the image", image.data[:length])
 
 
+@pytest.mark.parametrize("name", ["arguments", "symbols"])
+def test_a_cubin_counts_its_kernels_parameters(compiled, name):
+    counts = identify(*read_source(compiled(name, "-cubin", "-arch=sm_90"))).symbols.parameter_counts
+    declared = rawcuda.ptx.parse((KERNELS / f"{name}.ptx").read_bytes()).kernels.by_symbol
+    assert {symbol: counts[symbol] for symbol in declared} == {
+        symbol: len(kernel.parameters) for symbol, kernel in declared.items()
+    }
+
+
 @needs_program("gcc")
 def test_host_code_is_not_a_cubin(tmp_path):
     subprocess.run(["gcc", "-c", "-xc", "-", "-o", tmp_path / "host.o"], input=b"int x;", check=True)

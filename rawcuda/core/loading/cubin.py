@@ -17,6 +17,7 @@ _FUNCTION, _IS_KERNEL = 2, 0x10
 _VARIABLE_TYPES = 1, 13  # A relocatable cubin gives its variables the second of these symbol types.
 # A cubin describes each kernel in a section of tagged records. These are a record's format and its tag.
 _INFO_PREFIX, _HAS_PAYLOAD, _REQUIRED_BLOCK = ".nv.info.", 4, 0x10
+_PARAMETER_TAGS, _PARAMETER_BYTES = (0x17, 0x45), 0x19  # Each parameter has a record, and so has their size.
 
 
 class Symbols(NamedTuple):
@@ -25,6 +26,7 @@ class Symbols(NamedTuple):
     kernels: list[str]
     variables: dict[str, int]  # This maps each variable to its size.
     required_blocks: dict[str, tuple[int, ...]]  # This has the `.reqntid` of each kernel that has one.
+    parameter_counts: dict[str, int]
 
 
 def is_relocatable(image: bytes) -> bool:
@@ -36,16 +38,25 @@ def read_symbols(cubins: Iterable[bytes], name: str) -> Symbols:
     """Return what some cubins define. Raises ImageError if one is damaged, or is host code."""
     sizes: dict[str, int | None] = {}
     required_blocks: dict[str, tuple[int, ...]] = {}
+    parameter_counts: dict[str, int] = {}
     for cubin in cubins:
         if not cubin.startswith(ELF_MAGIC):
             continue
         try:
             sizes.update(_symbols(cubin, name))
-            required_blocks.update(_required_blocks(cubin))
+            for symbol, records in _kernel_records(cubin):
+                payloads = dict(records)
+                if len(block := payloads.get(_REQUIRED_BLOCK, b"")) in (4, 8, 12):
+                    required_blocks[symbol] = struct.unpack(f"<{len(block) // 4}I", block)
+                count = sum(tag in _PARAMETER_TAGS for tag, _ in records)
+                # Parameters with no record that we know must be in a newer form, so their count is unknown.
+                if count or _PARAMETER_BYTES not in payloads:
+                    parameter_counts[symbol] = count
         except (struct.error, IndexError, OverflowError):
             raise cut_short(name, cubin) from None
     variables = {symbol: size for symbol, size in sizes.items() if size is not None}
-    return Symbols([symbol for symbol in sizes if symbol not in variables], variables, required_blocks)
+    kernels = [symbol for symbol in sizes if symbol not in variables]
+    return Symbols(kernels, variables, required_blocks, parameter_counts)
 
 
 def _symbols(cubin: bytes, name: str) -> Iterator[tuple[str, int | None]]:
@@ -64,22 +75,19 @@ def _symbols(cubin: bytes, name: str) -> Iterator[tuple[str, int | None]]:
                     yield _name_at(names, at), None if is_kernel else nbytes
 
 
-def _required_blocks(cubin: bytes) -> Iterator[tuple[str, tuple[int, ...]]]:
-    """Yield each kernel that requires a block size, with that size. The driver has no attribute for it."""
+def _kernel_records(cubin: bytes) -> Iterator[tuple[str, list[tuple[int, bytes]]]]:
+    """Yield each function's symbol, with the tag and the payload of each record that describes it."""
     sections, [names_section] = _sections(cubin), struct.unpack_from("<62xH", cubin)
     names = _part(cubin, *sections[names_section][2:4]) if names_section < len(sections) else b""
     for name_at, _, start, size, _ in sections:
         if (name := _name_at(names, name_at)).startswith(_INFO_PREFIX):
-            records, at = _part(cubin, start, size), 0
+            data, at, records = _part(cubin, start, size), 0, []
             while at + 4 <= size:
-                form, tag, length = struct.unpack_from("<BBH", records, at)
+                form, tag, length = struct.unpack_from("<BBH", data, at)
                 length *= form == _HAS_PAYLOAD
-                if tag == _REQUIRED_BLOCK and length in (4, 8, 12):
-                    yield (
-                        name.removeprefix(_INFO_PREFIX),
-                        struct.unpack_from(f"<{length // 4}I", records, at + 4),
-                    )
+                records.append((tag, data[at + 4 : at + 4 + length]))
                 at += 4 + length
+            yield name.removeprefix(_INFO_PREFIX), records
 
 
 def _sections(cubin: bytes) -> list[tuple[int, int, int, int, int]]:

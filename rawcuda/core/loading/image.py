@@ -129,7 +129,7 @@ def identify(name: str, data: bytes) -> Source | Binary:
 
 
 def _symbols_in_ptx(descriptions: list[Description]) -> Symbols:
-    symbols = Symbols([], {}, {})
+    symbols = Symbols([], {}, {}, {})
     for description in descriptions:
         for symbol, kernel in description.kernels.by_symbol.items():
             if kernel.has_body:

@@ -42,6 +42,7 @@ class LoadedModule(ModuleWithPointers):
         self, context: Resource, image: Source | Binary, options: JitOptions, report: CompilerReport
     ) -> None:
         state, self.report = context.state, report
+        self._symbol_of_function: dict[int | None, str] = {}
         self.description: Description | None = None
         with context.activated() as cu:
             collect(state)
@@ -107,11 +108,10 @@ class LoadedModule(ModuleWithPointers):
 
     def find_function(self, symbol: str) -> int | None:
         handle = raw.CUfunction()
-        return (
-            handle.value
-            if self._look_up("cuModuleGetFunction", handle, self.handle, symbol.encode())
-            else None
-        )
+        if not self._look_up("cuModuleGetFunction", handle, self.handle, symbol.encode()):
+            return None
+        self._symbol_of_function[handle.value] = symbol
+        return handle.value
 
     def kernel_symbols(self) -> list[str] | None:
         """Return the symbols of the kernels, or None if neither the image nor the driver can list them."""
@@ -138,7 +138,10 @@ class LoadedModule(ModuleWithPointers):
         if not self.state.cu.supports("cuFuncGetParamInfo"):
             return None
         sizes, offset, size = [], c_size_t(), c_size_t()
-        for index in itertools.count():
+        # Asking until the driver refuses works too, but compute-sanitizer reports the refusal as an error.
+        defined = self.image.symbols if isinstance(self.image, Binary) else None
+        count = defined.parameter_counts.get(self._symbol_of_function[function]) if defined else None
+        for index in itertools.islice(itertools.count(), count):
             if not self._look_up("cuFuncGetParamInfo", function, index, offset, size):
                 break
             sizes.append(size.value)
