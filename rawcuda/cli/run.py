@@ -113,7 +113,7 @@ def _launch(
         size = {"grid": arguments.grid or 1, "block": arguments.block or 1}
     launch = partial(kernel.prepare(**size, shared_bytes=arguments.shared_bytes), *values)
     timed = min(arguments.repeat, _MAX_TIMED_LAUNCHES)
-    with nullcontext() if arguments.timeout is None else _time_limit(arguments.timeout):
+    with nullcontext() if arguments.timeout is None else _time_limit(arguments.timeout, kernel.name):
         for _ in range(arguments.repeat - timed):
             launch()
         # The saved results depend on the number of launches, so there can be no more for a warm-up.
@@ -123,7 +123,7 @@ def _launch(
 
 
 @contextmanager
-def _time_limit(seconds: float) -> Iterator[None]:
+def _time_limit(seconds: float, kernel_name: str) -> Iterator[None]:
     """End the process with status 1 if the block takes longer than this.
 
     An exception cannot do that, since a launch blocks inside the driver once the launch queue is full.
@@ -131,7 +131,9 @@ def _time_limit(seconds: float) -> Iterator[None]:
 
     def give_up() -> None:
         try:
-            options.print_error(f"the device is still busy after {seconds:g} s, so no file was saved")
+            options.print_error(
+                f"the device is still busy after {seconds:g} s with {kernel_name}, so no file was saved"
+            )
             sys.stdout.flush()
         finally:
             os._exit(1)

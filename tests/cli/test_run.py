@@ -104,7 +104,7 @@ def test_a_mistake_is_one_line_and_changes_no_file(cu, command, tmp_path, words)
         ("store 8 1", "CUDA_ERROR_ILLEGAL_ADDRESS"),
         ("store zeros:i4:1 1 --debug", ""),
         ("copy zeros:i4:1 null --debug --save 1=old.npy", "goes through a null pointer"),
-        ("latch zeros:i4:1 --timeout 0.2 --save 1=old.npy", "still busy after 0.2 s"),
+        ("latch zeros:i4:1 --timeout 0.2 --save 1=old.npy", "still busy after 0.2 s with latch"),
         ("latch zeros:i4:1 --timeout 1 --repeat 5000 --save 1=old.npy", "still busy after 1 s"),
         ("latch zeros:i4:1 --timeout 0.2 --debug", "still busy after 0.2 s"),
         ("store zeros:i4:1 1 --timeout 0.2 --repeat 1000000000", "still busy after 0.2 s"),
