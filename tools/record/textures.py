@@ -85,6 +85,7 @@ def cases() -> Iterator[Case]:
         (2, 2, 16384),
         (9000, 2, 2),
     ]
+    large += [(1 << 16,), (65537,), (130, 8200)]
     yield from (Case(shape, filter="linear", address="wrap", normalized=True) for shape in large)
 
 
