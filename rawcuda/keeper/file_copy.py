@@ -21,12 +21,6 @@ class Segment(NamedTuple):
     file_offset: int
     nbytes: int
 
-    def after(self, nbytes: int) -> Segment:
-        """Return what is left without the first bytes."""
-        return Segment(
-            self.address + nbytes, self.descriptor, self.file_offset + nbytes, self.nbytes - nbytes
-        )
-
 
 def read_files(state: ContextState, segments: Iterable[Segment], progress: Progress | None = None) -> None:
     """Copy from files to the device. Raise EOFError if a file ends too soon.
@@ -50,12 +44,13 @@ class _Piece:
 
     def add(self, segment: Segment) -> None:
         """Add a segment. One that continues the last is joined to it, which saves a system call."""
-        stop = max(self.addresses.stop, segment.address + segment.nbytes)
-        self.addresses = range(self.addresses.start, stop)
-        if self.segments and (last := self.segments[-1]).after(last.nbytes)[:3] == segment[:3]:
-            self.segments[-1] = last._replace(nbytes=last.nbytes + segment.nbytes)
-        else:
-            self.segments.append(segment)
+        address, descriptor, file_offset, nbytes = segment
+        self.addresses = range(self.addresses.start, max(self.addresses.stop, address + nbytes))
+        if self.segments:
+            last = self.segments[-1]
+            if last[:3] == (address - last.nbytes, descriptor, file_offset - last.nbytes):
+                segment = self.segments.pop()._replace(nbytes=last.nbytes + nbytes)
+        self.segments.append(segment)
 
     def use_chunk(self, chunk: memoryview) -> None:
         self._move(self, chunk)
@@ -75,14 +70,14 @@ def _cut_into_pieces(
                 progress(done, total)
 
     pieces: list[_Piece] = []
-    for segment in sorted(segments):
-        total += segment.nbytes
-        while segment.nbytes:
-            if not (pieces and 0 <= segment.address - pieces[-1].addresses.start < CHUNK_BYTES):
-                pieces.append(_Piece(segment.address, move_and_report))
-            nbytes = min(segment.nbytes, pieces[-1].addresses.start + CHUNK_BYTES - segment.address)
-            pieces[-1].add(segment._replace(nbytes=nbytes))
-            segment = segment.after(nbytes)
+    for address, descriptor, file_offset, nbytes in sorted(segments):
+        total += nbytes
+        while nbytes:
+            if not (pieces and 0 <= address - pieces[-1].addresses.start < CHUNK_BYTES):
+                pieces.append(_Piece(address, move_and_report))
+            count = min(nbytes, pieces[-1].addresses.start + CHUNK_BYTES - address)
+            pieces[-1].add(Segment(address, descriptor, file_offset, count))
+            address, file_offset, nbytes = address + count, file_offset + count, nbytes - count
     return pieces
 
 

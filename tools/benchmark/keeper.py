@@ -100,7 +100,12 @@ def run_load() -> Result:
             work()
             return nbytes / (time.perf_counter() - start) / 1e9
 
-        first = rate(lambda: keeper.load("model", path))  # This also pins the context's chunks.
+        def load_with_library() -> None:
+            load_file(path, device="cuda")
+            torch.cuda.synchronize()
+
+        # In a process's first load, PyTorch has yet to fill its allocator, and rawcuda to pin its chunks.
+        their_first, first = rate(load_with_library), rate(lambda: keeper.load("model", path))
         offload, back = rate(lambda: keeper.offload("model")), rate(lambda: keeper.get("model").close())
         with keeper.get("model") as model:
             if not all(torch.equal(torch.from_dlpack(model[name]), tensors[name]) for name in tensors):
@@ -117,16 +122,16 @@ def run_load() -> Result:
 
         forget()
         candidates = {
-            "safetensors load_file": lambda: (load_file(path, device="cuda"), torch.cuda.synchronize()),
+            "safetensors load_file": load_with_library,
             "keeper.load": lambda: keeper.load("model", path),
             "from pinned memory": copy_pinned,
         }
         figures = {name: nbytes / s / 1e9 for name, s in interleaved(candidates, LOAD_ROUNDS, forget).items()}
-        figures["keeper.load, a process's first"] = first
+        figures |= {"a process's first load_file": their_first, "a process's first keeper.load": first}
         theirs = figures["safetensors load_file"]
         targets = [
             Target("keeper.load's time over the library's", theirs / figures["keeper.load"], 0.2),
-            Target("the same for a process's first load", theirs / first, 0.2),
+            Target("the same for a process's first load", their_first / first, 0.2),
         ]
         notes = [f"offload moved {offload:.1f} GB/s, and the next get {back:.1f} GB/s, in one run each"]
         title = f"Loading {LOAD_BYTES >> 30} GiB of safetensors from the page cache, median of {LOAD_ROUNDS}"
