@@ -7,7 +7,8 @@ from tests.support import in_child, needs_package, only_gpu
 both_stubs = pytest.mark.parametrize("accelerator", ["1", "0"], ids=["C", "Python"])
 
 COMMON = """
-        import threading, weakref
+        import faulthandler, threading, weakref
+        faulthandler.dump_traceback_later(25, exit=True)  # A wait behind a shut latch would never end.
         ctx = rawcuda.Context()
         scale = ctx.load("ptx/vector.ptx").kernels["scale"]
         current = scale.prepare(grid=1, block=32, stream="current")
@@ -109,7 +110,7 @@ def test_cupy(cu, accelerator):
         + """
         import cupy, torch
         array = cupy.ones((2, 4), np.float32)
-        array += 0
+        array += 0  # Loading this kernel later could wait for the latch.
         current(array, 1, 8)
         view = ctx.as_buffer(array)
         with Latch(ctx) as latch, cupy.cuda.Stream(non_blocking=True) as stream:
@@ -138,9 +139,10 @@ def test_cupy(cu, accelerator):
         assert array[0].tolist() == [13, 13, 13, 52]
 
         # On a stream of ours the array is held, but only until the work is done.
+        doomed = array.copy()
         with Latch(ctx) as latch:
             latch.hold()
-            once(scale, doomed := array.copy(), 2, 1)
+            once(scale, doomed, 2, 1)
             alive = weakref.ref(doomed)
             del doomed
             assert alive() is not None

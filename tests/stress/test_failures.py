@@ -16,7 +16,7 @@ UNDONE_BY = {
     "cuMemFreeHost": ["cuMemHostAlloc"],
     "cuMemHostUnregister": ["cuMemHostRegister"],
     "cuMemPoolDestroy": ["cuMemPoolCreate"],
-    "cuModuleUnload": ["cuModuleLoadDataEx"],
+    "cuModuleUnload": ["cuModuleLoadData", "cuModuleLoadDataEx"],
     "cuLinkDestroy": ["cuLinkCreate"],
     "cuStreamDestroy": ["cuStreamCreate", "cuStreamCreateWithPriority"],
     "cuEventDestroy": ["cuEventCreate"],
