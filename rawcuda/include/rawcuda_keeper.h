@@ -56,7 +56,8 @@ typedef struct {
 
 /* Maps the named entry and fills in `entry`. `access` is RAWCUDA_WRITABLE or RAWCUDA_READ_ONLY.
  * Returns 0 on success. On failure it returns -1 and sets `entry->error`, and there is nothing to detach.
- * The memory is writable in the whole process for as long as any of its attachments is. */
+ * A writable attachment makes the memory writable in the whole process, until the last attachment ends. If it was
+ * attached read-only so far, this waits for the device, and no other thread may use the memory during the call. */
 static inline int rawcuda_attach(rawcuda_entry* entry, const char* name, int access);
 
 /* Does the same for one tensor of a model, which is an entry that was made from a mapping or a safetensors file. */
@@ -80,7 +81,7 @@ enum { RAWCUDA_SLOTS_ = 1 << 17, RAWCUDA_BYTES_PER_SLOT_ = 64 << 20 };
 
 struct rawcuda_slot_ {
     uint64_t generation;
-    uint32_t attachments, writers;
+    uint32_t attachments, is_writable;
     uint64_t is_locked, unused;
 };
 
@@ -342,13 +343,14 @@ static inline int rawcuda_reserve_(rawcuda_entry* entry) {
                          "if Python or an older header has attached the entry, close or detach it there first");
 }
 
-static inline CUresult rawcuda_set_access_(const rawcuda_entry* entry, int is_writable) {
+/* Gives the device the access that an attachment asks for. Returns 0 or -1. */
+static inline int rawcuda_set_access_(rawcuda_entry* entry) {
     CUmemAccessDesc grant;
     memset(&grant, 0, sizeof grant);
     grant.location.type = CU_MEM_LOCATION_TYPE_DEVICE;
     grant.location.id = entry->handle_;
-    grant.flags = is_writable ? CU_MEM_ACCESS_FLAGS_PROT_READWRITE : CU_MEM_ACCESS_FLAGS_PROT_READ;
-    return cuMemSetAccess(entry->address_, entry->mapped_bytes_, &grant, 1);
+    grant.flags = entry->is_writer_ ? CU_MEM_ACCESS_FLAGS_PROT_READWRITE : CU_MEM_ACCESS_FLAGS_PROT_READ;
+    return rawcuda_check_(entry, "cuMemSetAccess", cuMemSetAccess(entry->address_, entry->mapped_bytes_, &grant, 1));
 }
 
 static inline void rawcuda_unmap_(const rawcuda_entry* entry) {
@@ -369,7 +371,7 @@ static inline int rawcuda_map_(rawcuda_entry* entry, int descriptor) {
         status = rawcuda_check_(entry, "cuMemMap", cuMemMap(entry->address_, entry->mapped_bytes_, 0, memory, 0));
         cuMemRelease(memory);
     }
-    if (!status) status = rawcuda_check_(entry, "cuMemSetAccess", rawcuda_set_access_(entry, entry->is_writer_));
+    if (!status) status = rawcuda_set_access_(entry);
     if (status) rawcuda_unmap_(entry);
     return status;
 }
@@ -417,12 +419,12 @@ static inline int rawcuda_join_(rawcuda_entry* entry, uint64_t generation, int d
         status = rawcuda_map_(entry, descriptor);
     else if (slot->generation != generation)
         status = rawcuda_fail_(entry, "the entry's address is taken in this process", "another keeper's entry has it");
-    else if (entry->is_writer_ && !slot->writers)
-        status = rawcuda_check_(entry, "cuMemSetAccess", rawcuda_set_access_(entry, 1));
+    else if (entry->is_writer_ && !slot->is_writable) /* The memory cannot be used while its access changes. */
+        status = rawcuda_check_(entry, "cuCtxSynchronize", cuCtxSynchronize()) ? -1 : rawcuda_set_access_(entry);
     if (!status) {
         slot->generation = generation;
+        slot->is_writable = entry->is_writer_ || (slot->attachments && slot->is_writable);
         slot->attachments += 1;
-        slot->writers += (uint32_t)entry->is_writer_;
         entry->slot_ = slot;
     }
     rawcuda_unlock_(slot);
@@ -434,10 +436,7 @@ static inline void rawcuda_leave_(rawcuda_entry* entry) {
     struct rawcuda_slot_* slot = entry->slot_;
 
     rawcuda_lock_(slot);
-    slot->attachments -= 1;
-    slot->writers -= (uint32_t)entry->is_writer_;
-    if (!slot->attachments) rawcuda_unmap_(entry);
-    else if (entry->is_writer_ && !slot->writers) rawcuda_set_access_(entry, 0);
+    if (!--slot->attachments) rawcuda_unmap_(entry);
     rawcuda_unlock_(slot);
     entry->slot_ = NULL;
 }

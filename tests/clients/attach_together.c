@@ -22,30 +22,36 @@ static void check_content(const rawcuda_entry* entry) {
     expect(!cuMemcpyDtoH(&value, (CUdeviceptr)(uintptr_t)entry->data + sizeof value, sizeof value) && value == 1);
 }
 
-static void* attach_repeatedly(void* access) {
+static void* attach_repeatedly(void* is_reader) {
     rawcuda_entry entry;
-    for (int round = 0; round < 10; ++round) {
-        attach(&entry, access ? RAWCUDA_READ_ONLY : RAWCUDA_WRITABLE);
+    for (int round = 0; round < 5; ++round) {
+        attach(&entry, is_reader ? RAWCUDA_READ_ONLY : RAWCUDA_WRITABLE);
         check_content(&entry);
         rawcuda_detach(&entry);
     }
     return NULL;
 }
 
+static void attach_on_threads(int readers) {
+    pthread_t threads[4];
+    for (int i = 0; i < 4; ++i) pthread_create(&threads[i], NULL, attach_repeatedly, i < readers ? threads : NULL);
+    for (int i = 0; i < 4; ++i) pthread_join(threads[i], NULL);
+}
+
 int main(int argc, char** argv) {
     static rawcuda_entry reader, writer;
-    pthread_t threads[4];
     float minus_one = -1;
 
     name = argv[argc - 1];
-    for (int i = 0; i < 4; ++i) pthread_create(&threads[i], NULL, attach_repeatedly, i % 2 ? argv : NULL);
-    for (int i = 0; i < 4; ++i) pthread_join(threads[i], NULL);
+    attach_on_threads(4);
+    attach_on_threads(0);
 
     /* A writer that comes second can write, and the first attachment can go before it. */
     attach(&reader, RAWCUDA_READ_ONLY);
     attach(&writer, RAWCUDA_WRITABLE);
     expect(reader.data == writer.data);
     rawcuda_detach(&reader);
+    attach_on_threads(2);
     puts("attached");
     fflush(stdout);
     getchar();
