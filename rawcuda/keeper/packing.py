@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
+
+import numpy as np
 
 from rawcuda.core.buffer import Buffer
 from rawcuda.core.extension import region_of
@@ -12,12 +14,18 @@ from rawcuda.core.types.dtypes import Array
 from rawcuda.core.types.layout import Layout, Order, Region
 from rawcuda.keeper.mapping_index import ALIGNMENT, Member, aligned, new_member
 
+# Each copy to the device has a fixed cost, so host arrays up to this size are gathered and copied together.
+_MAX_GATHERED_BYTES = 256 << 10
+_MAX_BATCH_BYTES = 4 << 20
+
+_Copy: TypeAlias = "tuple[int, Layout, Buffer | Array]"  # This is an offset, the layout there, and the array.
+
 
 class Packing(NamedTuple):
     """Where each array goes, the arrays that have to be copied for that, and the size of the block."""
 
     members: dict[str, Member]
-    copies: list[tuple[int, Layout, Buffer | Array]]
+    copies: list[_Copy]
     nbytes: int
 
 
@@ -59,6 +67,33 @@ def pack(
             copies.append((offset, layout, arrays[name]))
         members[name] = new_member(name, *stored[place])
     return Packing(members, copies, end)
+
+
+def gathered(copies: list[_Copy]) -> Iterator[_Copy]:
+    """Yield copies with the same effect if they are made in turn, with small host arrays joined as bytes."""
+    others, batch, stop = [], list[_Copy](), 0
+    for offset, layout, array in sorted(copies, key=lambda copy: copy[0]):
+        if isinstance(array, Buffer) or layout.nbytes > _MAX_GATHERED_BYTES:
+            others.append((offset, layout, array))
+            continue
+        end = offset + layout.nbytes
+        if batch and (offset - stop > _MAX_GATHERED_BYTES or end - batch[0][0] > _MAX_BATCH_BYTES):
+            yield _joined(batch, stop)
+            batch = []
+        batch.append((offset, layout, array))
+        stop = max(stop, end)
+    if batch:
+        yield _joined(batch, stop)
+    yield from others  # These come last, because a batch has zeros where any of them lies in it.
+
+
+def _joined(batch: list[_Copy], stop: int) -> _Copy:
+    start = batch[0][0]
+    block = np.zeros(stop - start, np.uint8)
+    for offset, layout, array in batch:
+        opaque = f"V{layout.dtype.itemsize}"  # NumPy would skip the padding of a record.
+        np.ndarray(layout.shape, opaque, block, offset - start, order=layout.order)[...] = array.view(opaque)
+    return start, Layout.packed(len(block), np.uint8), block
 
 
 def _place_of(array: Buffer | Array) -> _Place:

@@ -29,7 +29,7 @@ from rawcuda.core.types.numbers import ConversionError, error_prefix
 from rawcuda.errors import ArgumentError
 from rawcuda.keeper.mapping import KeptMapping
 from rawcuda.keeper.mapping_index import MappingIndex
-from rawcuda.keeper.packing import pack
+from rawcuda.keeper.packing import gathered, pack
 from rawcuda.keeper.publishing import Content
 from rawcuda.text import describe
 from rawcuda.trees import paths
@@ -98,7 +98,7 @@ def _from_mapping(mapping: Mapping[object, object], context: Resource, order: Or
 
     def write(block: Buffer) -> None:
         memory = resource_of(block)
-        for offset, layout, array in copies:
+        for offset, layout, array in gathered(copies):
             _copy(Buffer(memory, Region(memory.address + offset, layout)), array)
 
     index = MappingIndex(members, {})

@@ -231,7 +231,9 @@ def test_the_daemon_runs_out_of_descriptors(keeper, keeper_path):
     connection.Connection(keeper_path, may_start=False).close()
 
 
-def test_10000_cycles_leak_nothing(ctx, keeper, on_gpu):
+def test_many_cycles_leak_nothing(ctx, keeper, on_gpu):
+    """It does 10,000 if RAWCUDA_TEST_AT_FULL_SIZE is set."""
+
     def usage():
         daemon = daemon_of(keeper)
         statm, maps = (Path("/proc", name).read_text() for name in (f"{daemon}/statm", "self/maps"))
@@ -242,12 +244,12 @@ def test_10000_cycles_leak_nothing(ctx, keeper, on_gpu):
             keeper.put("x", ONE)
             keeper.drop("x")
 
-    cycle(200)
+    cycle(100)
     before, free = usage(), ctx.free_bytes()
-    cycle(10_000)
+    cycle(10_000 if os.environ.get("RAWCUDA_TEST_AT_FULL_SIZE") else 300)
     ours, theirs, pages, mappings = np.subtract(usage(), before)
     assert (ours, theirs, entries(keeper)) == (0, 0, [])
     assert pages < 128
     assert mappings < 100
-    # Other processes use a GPU too. A leak of each entry would be 20 GiB.
+    # Other processes use a GPU too. At full size, a leak of each entry would be 20 GiB.
     assert free - ctx.free_bytes() <= (10 << 30 if on_gpu else 0)

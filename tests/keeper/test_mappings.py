@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 
 import rawcuda
 from rawcuda.core.extension import CHUNK_BYTES, virtual
-from rawcuda.keeper import offloading
+from rawcuda.keeper import offloading, packing
 from rawcuda.keeper.connection import Connection
 from tests.keeper.support import descriptor_count, entries, started, states
 from tests.keeper.test_entries import ARRAYS, GRID
@@ -108,7 +108,10 @@ def test_order_applies_to_every_array(keeper):
 
 
 @only_cpu
-def test_any_views_of_one_array_come_back(keeper):
+@pytest.mark.parametrize("max_gathered_bytes", [600, 4096])
+def test_any_views_of_one_array_come_back(keeper, monkeypatch, max_gathered_bytes):
+    monkeypatch.setattr(packing, "_MAX_GATHERED_BYTES", max_gathered_bytes)
+    monkeypatch.setattr(packing, "_MAX_BATCH_BYTES", 2 * max_gathered_bytes)
     base, ends = (
         np.arange(1024, dtype=np.int32),
         st.integers(0, 32).map(lambda n: 32 * n) | st.integers(0, 1024),
