@@ -5,6 +5,7 @@ import gc
 import numpy as np
 
 import rawcuda
+from rawcuda.raw.capabilities import CAPABILITIES_SYMBOL
 from tests.graphs.conftest import adder, integer
 from tests.support import is_allocated, load, once, refused
 
@@ -34,6 +35,20 @@ def test_a_dropped_temporary_is_reused_and_a_live_one_is_not(ctx):
             addresses.append(temporary.address)
     assert len(set(addresses)) == 2
     assert addresses[:3] == addresses[2:]
+
+
+def test_a_block_serves_every_size_of_its_class(spy):
+    spy.missing.add(CAPABILITIES_SYMBOL)  # The CPU driver then gets blocks of the sizes that a GPU gets.
+    with rawcuda.Context.create(driver=spy) as ctx:
+        pool, addresses = ctx.create_pool(), []
+        with ctx.capture() as graph:
+            for size in (0, 1, 100, 100_000, 100_001):
+                with pool.alloc(size, np.int8) as temporary:
+                    temporary.fill(1)
+                    addresses.append(temporary.address)
+            (kept := pool.alloc(100_002, np.int8)).fill(2)
+        graph.launch()
+        assert (len(set(addresses)), kept.address, kept.download().sum()) == (2, addresses[-1], 200_004)
 
 
 def test_a_loop_does_not_reuse_what_its_next_round_reads(ctx, add, x):

@@ -15,7 +15,7 @@ from rawcuda.core.lifetime.lease import ReleaseOrder
 from rawcuda.core.lifetime.resource import Resource
 from rawcuda.core.memory.allocation import Allocation
 from rawcuda.core.memory.device_memory import DeviceMemory, out_of_memory_error
-from rawcuda.core.memory.pool_heap import size_class
+from rawcuda.core.memory.pool_heap import class_bytes, size_class
 from rawcuda.core.memory.pool_resource import PoolResource
 from rawcuda.core.memory.source import MemorySource
 from rawcuda.core.ordering.capture import capture_of_this_thread
@@ -52,7 +52,7 @@ def allocate_in_capture(pool: PoolResource, shape: Any, dtype: Any) -> Allocatio
         if not state.calls.is_capturing(pool.stream.destination(state)):
             return None
         # A driver that checks accesses needs each buffer's exact size.
-        nbytes = nbytes if state.capabilities.checks_addresses else size_class(nbytes)
+        nbytes = nbytes if state.capabilities.checks_addresses else class_bytes(size_class(nbytes))
         free_list = capture.free_blocks.setdefault((pool, nbytes), {})
         if free_list and not state.capabilities.checks_use_after_free:
             block = free_list.popitem()[0]()
