@@ -224,7 +224,7 @@ def create_stream(
 ) -> Stream:
     state = context.state
     with context.activated() as cu:
-        collect(state)
+        collect(state, frees=False)
         if multiprocessors is not None:
             from rawcuda.core.ordering.green import create_green_stream
 

@@ -124,11 +124,12 @@ def test_a_kernel_fault_is_raised(cu):
         latch = Latch(ctx := rawcuda.Context())
         async def main():
             latch.hold()
-            once(latch.kernels["store"], 1 << 40, 1)
+            once(latch.kernels["store"], 8, 1)
             tasks = [asyncio.ensure_future(each) for each in (ctx.stream.record(), ctx.stream)]
             await asyncio.sleep(0.01)
             latch.open()
-            print(*(error.name for error in await asyncio.gather(*tasks, return_exceptions=True)))
+            outcomes = await asyncio.gather(*tasks, return_exceptions=True)
+            print(*(error and error.name for error in outcomes))
         asyncio.run(main())
     """
     assert in_child(script).split() == ["CUDA_ERROR_ILLEGAL_ADDRESS"] * 2

@@ -5,7 +5,7 @@ import json
 import pytest
 
 import rawcuda
-from tests.support import in_child, in_thread, only_linux, refused, running_child
+from tests.support import in_child, in_thread, only_cpu, only_linux, refused, running_child
 
 
 @pytest.mark.parametrize("timing", [True, False])
@@ -38,6 +38,18 @@ def test_live_events_never_share_a_handle_and_dropped_ones_are_reused(ctx):
     del events[5:]
     events += [ctx.stream.record() for _ in range(5)]
     assert {event.handle for event in events} == handles
+
+
+def test_recording_and_waiting_run_no_free(spy):
+    """A free waits for every stream, including other libraries'."""
+    with rawcuda.Context.create(driver=spy) as ctx:
+        ctx.alloc(1, "i4")
+        side = ctx.create_stream()
+        side.wait(ctx.stream.record())
+        side.wait(ctx.stream)
+        side.record(ctx.create_event())
+        assert "cuMemFree" not in spy.calls
+    assert "cuMemFree" in spy.calls
 
 
 def test_spare_events_are_bounded_and_go_with_the_context(spy, monkeypatch):
@@ -123,6 +135,12 @@ def test_handles_that_cannot_be_opened(ctx):
         ]:
             with refused(rawcuda.ArgumentError, message):
                 ctx.open_ipc_event(handle)
+
+
+@only_linux
+@only_cpu
+def test_the_cpu_driver_notices_that_the_creator_has_ended(ctx):
+    """On a GPU, the result is undefined."""
     ended = in_child("print(rawcuda.Context().create_event(interprocess=True).ipc_handle().decode())")
     with refused(rawcuda.CudaError, "can be opened only while its creator"):
         ctx.open_ipc_event(ended.encode())

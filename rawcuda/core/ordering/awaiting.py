@@ -15,7 +15,7 @@ from typing import NamedTuple
 from rawcuda import raw
 from rawcuda.core.lifetime.context_state import ContextState
 from rawcuda.core.lifetime.lease import Lease
-from rawcuda.core.lifetime.synchronize import is_done
+from rawcuda.core.lifetime.synchronize import is_done, poll_until_done
 from rawcuda.core.ordering.events import TIMED, UNTIMED, EventResource
 
 
@@ -97,6 +97,8 @@ def _sleep_until(state: ContextState, event: int, flags: int) -> None:
             cu.cuEventSynchronize(relayed)
         elif flags == UNTIMED:
             cu.cuEventSynchronize(event)
+        # A kernel's fault can end that wait with success. Only a query of the event itself reports the fault.
+        poll_until_done(cu, "cuEventQuery", [event], None)
 
 
 def _resolve(future: asyncio.Future[None], error: Exception | None) -> None:
