@@ -21,7 +21,7 @@ NUMBERS, BUFFERS, OWN_BUFFERS = (
     "all, and another buffer",
     "all, a buffer for each node",
 )
-SINGLE, GRID = "one argument", "the grid"
+SINGLE, GRID, RAW_GRID = "one argument", "the grid", "the raw layer's call, with another grid"
 
 
 def run_update() -> Result:
@@ -73,6 +73,7 @@ def run_update() -> Result:
         candidates = {
             RAW: _raw_updates(ctx, cu.cuGraphExecKernelNodeSetParams, kernel, x),
             "the same, unchecked": _raw_updates(ctx, cu.unchecked.cuGraphExecKernelNodeSetParams, kernel, x),
+            RAW_GRID: _raw_updates(ctx, cu.cuGraphExecKernelNodeSetParams, kernel, x, changes_grid=True),
             NUMBERS: whole([[x] * NODES] * 2),
             BUFFERS: whole([[x] * NODES, [y] * NODES]),
             OWN_BUFFERS: whole(own),
@@ -90,15 +91,22 @@ def run_update() -> Result:
         "us",
         figures,
         [
-            Target(f"{name}, over the raw call", figures[name] / figures[RAW], 1.5)
-            for name in list(figures)[2:]
+            Target(
+                f"{name}, over the raw call", figures[name] / figures[RAW_GRID if name == GRID else RAW], 1.5
+            )
+            for name in list(figures)[3:]
         ],
         [f"a launch of the graph with no update takes {launch * 1e6:.1f} us"],
     )
 
 
 def _raw_updates(
-    ctx: rawcuda.Context, set_parameters: Callable[..., object], kernel: rawcuda.Kernel, x: rawcuda.Buffer
+    ctx: rawcuda.Context,
+    set_parameters: Callable[..., object],
+    kernel: rawcuda.Kernel,
+    x: rawcuda.Buffer,
+    *,
+    changes_grid: bool = False,
 ) -> Callable[[], None]:
     """Return a round of updates and a launch through the raw layer. The context frees its graph."""
     cu, stream, count = raw.load("cuda"), ctx.create_stream(non_blocking=True), ctypes.c_int(32)
@@ -115,7 +123,10 @@ def _raw_updates(
     nodes = list(found)
 
     def update() -> None:
-        arguments[2].value = 63 - count.value
+        if changes_grid:
+            parameters.gridDimX = 3 - parameters.gridDimX
+        else:
+            count.value = 63 - count.value
         for node in nodes:
             set_parameters(executable, node, parameters)
         cu.cuGraphLaunch(executable, stream.handle)

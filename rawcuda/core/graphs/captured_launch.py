@@ -6,7 +6,7 @@ import operator
 from collections.abc import Sequence
 from typing import Any
 
-from rawcuda.core.graphs.kernel_node import KernelNode
+from rawcuda.core.graphs.kernel_node import KernelNode, arrays_by_index
 from rawcuda.core.graphs.resource import GraphResource
 from rawcuda.core.graphs.update_stub import make_stub
 from rawcuda.core.launch.config import Dimensions, LaunchConfig
@@ -100,10 +100,13 @@ class CapturedLaunch(ProcessBound):
         start = layout.slots[first].offset if first else 0
         indices, span = slice(first, first + len(arguments)), slice(start, start + len(data))
         resources = [tuple(each.resources) for each in arguments]
-        arrays: dict[int, object] = {
-            at: each.arrays for at, each in enumerate(arguments, first) if each.arrays
-        }
-        graph.set_arguments(node, indices, span, data, resources, arrays)
+        with graph.lock:
+            graph.state.hoarders.add(graph)
+            node.set_arguments(
+                graph.changed, indices, span, data, resources, arrays_by_index(arguments, first)
+            )
+            if graph.is_exposed:
+                graph.update_executable()
         if index not in node.stubs:
             node.stubs[index] = make_stub(node.launch, indices, span)
 

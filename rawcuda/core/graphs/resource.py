@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import threading
-import weakref
-from collections.abc import Callable, Sequence
+from collections import Counter
+from collections.abc import Callable, Collection, Sequence
 from functools import partial
+from itertools import chain
 from typing import Any
 
 from rawcuda import raw
@@ -43,15 +44,11 @@ class _Handles:
                 cu.cuGraphDestroy(self.graph)
 
 
-class _ReplacedArrays(list[object]):
-    """Other libraries' arrays that updates have replaced, and that queued launches may still use."""
-
-
 class GraphResource(Capture):
     """A capture, and the graph that it becomes. Hold `lock` to change or launch it.
 
-    An update changes only a `KernelNode`. The driver is told of all changed nodes before the next launch,
-    because it needs the context current for that, and making it current costs more than the call.
+    An update changes only a `KernelNode`. The next launch tells the driver of all changed nodes, and brings
+    the graph's targets up to date, because both cost far less for many nodes at once.
     """
 
     def __init__(self, context: Resource, stream: int) -> None:
@@ -66,12 +63,11 @@ class GraphResource(Capture):
         self.green_contexts: set[int] = set()  # The kernels run in these. Zero is the context itself.
         self.conditionals: dict[int, Any] = {}  # This maps each conditional node to its `Conditional`.
         self.flag_tests: set[int] = set()  # These kernel nodes read the flags of the conditional nodes.
-        # This has the arrays of other libraries among each node's arguments, by index. The release keeps it.
+        # This has what the graph last saw in each node's `arrays`. The release keeps it.
         self._arrays: dict[int, dict[int, object] | None] = {}
         self._stubs: dict[object, Any] = {}  # This has the `stubs` of each kernel's nodes.
         self._updated: dict[KernelNode, None] = {}  # The `CUgraph` has yet to be told of these.
-        self._uses: dict[Resource, int] = {}  # This counts the kernel arguments that point to each target.
-        self._replaced: Callable[[], _ReplacedArrays | None] | None = None
+        self._uses = Counter[Resource]()  # This counts the kernel arguments that point to each target.
         super().__init__(context, stream, self.handles.destroy, needs=self._arrays)
 
     def require_executable(self) -> raw.CUgraphExec:
@@ -82,6 +78,8 @@ class GraphResource(Capture):
 
     def require_launchable(self) -> Keepalive:
         """Return what keeps all that the graph uses alive. Raises ClosedError if some of it is closed."""
+        if self.changed:
+            self._link(self.changed)
         try:
             return self.require_keepalive()
         except ClosedError as error:
@@ -97,45 +95,26 @@ class GraphResource(Capture):
         node.stubs = self._stubs.setdefault((launch.launcher, launch.is_strided), {})
         for argument in arguments:
             node.resources.append(tuple(each for each in argument.resources if each not in self.temporaries))
-        self._retain(node.resources)
-        self._arrays[node.handle] = {at: each.arrays for at, each in enumerate(arguments) if each.arrays}
+        self._link([node])
         self.add_targets([node.module])
         self.green_contexts.add(green_context)
         self.kernel_nodes.append(node)
 
-    def set_arguments(
-        self,
-        node: KernelNode,
-        indices: slice,
-        span: slice,
-        data: bytes,
-        resources: list[tuple[Resource, ...]],
-        arrays: dict[int, object] | None,
-    ) -> None:
-        """Replace some of a node's arguments, whose bytes lie at `span`, and what is kept alive for them."""
-        with self.lock:
-            old_resources = node.resources[indices]
-            self._retain(resources)
-            if node.has_arrays and (old_arrays := self._arrays.get(node.handle)):
-                self._hold_until_done(old_arrays)
-                if len(resources) < len(node.resources):
-                    arrays = {at: old for at, old in old_arrays.items() if at != indices.start} | (
-                        arrays or {}
-                    )
-            has_arrays = bool(arrays)
-            # No function is called in these steps, so Ctrl-C cannot part an argument from what it needs.
-            self.changed[node] = None
-            node.memory[span], node.resources[indices] = data, resources
-            self._arrays[node.handle], node.has_arrays = arrays, has_arrays
-            self._let_go(old_resources)
-            if self.is_exposed:
-                self.update_executable()
+    def release_excess(self) -> None:
+        """Let go of the arguments that updates have replaced, without waiting for the next launch."""
+        if self.changed and self.lock.acquire(blocking=False):
+            try:
+                self._link(self.changed)
+            finally:
+                self.lock.release()
+
+    release_unused = release_excess
 
     def update_executable(self) -> None:
         """Tell the executable graph of the nodes that have changed."""
         if self.changed:
-            self._updated.update(self.changed)
-            self._send(self.changed, "cuGraphExecKernelNodeSetParams", self.handles.executable.value or 0)
+            self._link(self.changed)
+            self._send_changes()
 
     def update_graph(self) -> None:
         """Tell the `CUgraph` of all updates, before it is copied or drawn."""
@@ -146,8 +125,7 @@ class GraphResource(Capture):
         """Queue the graph's work on a stream that is not being captured. The context must be current."""
         keepalive = self.require_launchable()
         try:
-            self.update_executable()
-            self._replaced = None
+            self._send_changes()
             self.state.cu.cuGraphLaunch(self.handles.executable, stream)
         finally:
             del keepalive  # A traceback would keep it.
@@ -199,39 +177,35 @@ class GraphResource(Capture):
 
     def on_close(self) -> None:
         self.is_ready = False
-        self.kernel_nodes, self.changed, self._updated, self._uses = [], {}, {}, {}
+        self.kernel_nodes, self.changed, self._updated, self._uses = [], {}, {}, Counter()
         self.held, self._arrays, self.conditionals, self._stubs = [], {}, {}, {}
 
-    def _retain(self, arguments: list[tuple[Resource, ...]]) -> None:
-        """Keep what some kernel arguments point to alive."""
-        uses = self._uses
-        for resources in arguments:
-            for resource in resources:
-                if resource in uses:
-                    uses[resource] += 1
-                else:
-                    self.add_targets((resource,))
-                    uses[resource] = 1
+    def _link(self, nodes: Collection[KernelNode]) -> None:
+        """Keep what some nodes' arguments now need alive, and let go of what they needed before.
 
-    def _let_go(self, arguments: list[tuple[Resource, ...]]) -> None:
-        """Undo `_retain`. A resource's release waits for the launches that are queued."""
-        uses = self._uses
-        for resources in arguments:
-            for resource in resources:
-                if resource in uses and uses[resource] > 1:
-                    uses[resource] -= 1
-                else:
-                    uses.pop(resource, None)  # A close() in another thread may have emptied it.
-                    self.remove_targets((resource,))
+        The new things are held first, so Ctrl-C can at worst keep something alive for too long.
+        """
+        if moved := [node for node in nodes if node.resources != node.linked]:
+            uses, new = self._uses, _count([node.resources for node in moved])
+            self.add_targets(new.keys() - uses.keys())
+            uses.update(new)
+            old = _count([node.linked for node in moved])
+            for node in moved:
+                node.linked = [*node.resources]
+            uses.subtract(old)
+            for resource in (unused := [resource for resource in old if uses[resource] <= 0]):
+                uses.pop(resource, None)
+            self.remove_targets(unused)  # A resource's release waits for the launches that are queued.
+        held = self._arrays
+        if arrays := {node.handle: node.arrays for node in nodes if node.arrays is not held.get(node.handle)}:
+            if replaced := list(filter(None, map(held.get, arrays))):
+                Resource(self.context, "replaced arguments", order=ReleaseOrder.IN_BACKGROUND, needs=replaced)
+            held.update(arrays)
 
-    def _hold_until_done(self, arrays: object) -> None:
-        """Keep other libraries' arrays alive until the launches that are queued now are done."""
-        # One release serves all the updates between two launches.
-        if (replaced := self._replaced and self._replaced()) is None:
-            replaced = _ReplacedArrays()
-            Resource(self.context, "replaced arguments", order=ReleaseOrder.IN_BACKGROUND, needs=replaced)
-            self._replaced = weakref.ref(replaced)
-        replaced.append(arrays)
+    def _send_changes(self) -> None:
+        if self.changed:
+            self._updated.update(self.changed)
+            self._send(self.changed, "cuGraphExecKernelNodeSetParams", self.handles.executable.value or 0)
 
     def _send(self, nodes: dict[KernelNode, None], name: str, *executable: int) -> None:
         """Pass each node's parameters to a driver function, and then empty `nodes`."""
@@ -251,6 +225,11 @@ class GraphResource(Capture):
                     signature = node.launch.launcher.arguments.signature
                     raise reworded(error, f"cannot update {signature} with {node.config}: {error}")
         nodes.clear()
+
+
+def _count(nodes: list[list[tuple[Resource, ...]]]) -> Counter[Resource]:
+    """Count how often each resource occurs among the arguments of some nodes."""
+    return Counter(chain.from_iterable(chain.from_iterable(nodes)))
 
 
 class _UpdateCalls(dict[str, Callable[..., int]]):

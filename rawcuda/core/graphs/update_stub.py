@@ -18,9 +18,6 @@ from rawcuda.core.launch.python_stub import argument_checks, struct_code, stub_n
 
 # Work that another library has queued on an array comes before the graph if it is in the default stream.
 # Any other stream has to be waited for, which the general path does.
-#
-# Most updates change only numbers, or offsets in the same buffers. The `with` block is all that
-# `set_arguments` would do for those.
 _SOURCE = """\
 def update(graph, node, values):
     [{arguments}] = values
@@ -32,14 +29,17 @@ def update(graph, node, values):
             raise Unusual
         arrays = {{}}
 {arrays}
-    elif not graph.is_exposed:
-        with graph.lock:
-            if resources == node.resources{part} and not node.has_arrays:
-                graph.changed[node] = None
-                node.memory[span] = data
-                return
-    graph.set_arguments(node, indices, span, data, resources, arrays)
+    with graph.lock:
+        {store}
+        if graph.is_exposed:
+            graph.update_executable()
 """
+# The first two are what `set_arguments` comes down to in their cases.
+_STORE_ALL = (
+    "graph.changed[node] = None; node.memory[span] = data; node.resources = resources; node.arrays = arrays"
+)
+_STORE_NUMBER = "graph.changed[node] = None; node.memory[span] = data; node.resources[indices] = resources"
+_STORE_POINTER = "node.set_arguments(graph.changed, indices, span, data, resources, arrays)"
 _ARRAY = "if type(a{i}) in library.array_types:\n    arrays[{i}] = a{i}\n"
 _RESOURCES = "(a{i}._resource,) if type(a{i}) in BUFFER_TYPES else (), "
 
@@ -63,7 +63,11 @@ def make_stub(launch: Launch, indices: slice, span: slice) -> Callable[..., None
             _RESOURCES.format(i=index) if index in pointers else "(), " for index in parameters
         ),
         arrays=indent("".join(_ARRAY.format(i=index) for index in pointers), " " * 8),
-        part="" if len(parameters) == len(layout.slots) else "[indices]",
+        store=_STORE_ALL
+        if len(parameters) == len(layout.slots)
+        else _STORE_POINTER
+        if pointers
+        else _STORE_NUMBER,
     )
     codes = (f"{struct_code(parameter)}{-parameter.nbytes % 8}x" for parameter in parameters.values())
     namespace: dict[str, Any] = stub_namespace(launch.launcher) | {
