@@ -104,9 +104,9 @@ def main() -> None:
             continue
         print(f"\n{result}")
         results[name] = dataclasses.asdict(result)
-    arguments.json.write_text(
-        json.dumps({"format": 1, "machine": about, "results": results}, indent=2) + "\n"
-    )
+        # This is saved every time, so that a run which is cut short keeps what it has measured.
+        report = {"format": 1, "machine": about, "results": results}
+        arguments.json.write_text(json.dumps(report, indent=2) + "\n")
 
 
 if __name__ == "__main__":
