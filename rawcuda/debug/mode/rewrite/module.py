@@ -196,7 +196,7 @@ class RewrittenModule:
             and scope.find(origin.name) is origin
             and space in ("generic", origin.space)
         ):
-            if origin.space == "param":
+            if origin.space == "param" or self._is_always_inside(access, origin):
                 return None
             if origin.nbytes or origin.space == "shared":
                 return origin
@@ -212,6 +212,23 @@ class RewrittenModule:
         if (key := (origin, access.writes)) not in caches:
             caches[key] = f"{PREFIX}_{'write' if access.writes else 'read'}{len(caches) % _MAX_CACHES}"
         return FromSearch(caches[key])
+
+    def _is_always_inside(self, access: Access, variable: Variable) -> bool:
+        """Return whether an access names a fixed, legal place in a variable, and so needs no check."""
+        base, offset, _ = access.address
+        if (
+            base != variable.name
+            or access.rows
+            or not isinstance(access.nbytes, int)
+            or is_dynamic_shared(variable)
+        ):
+            return False
+        if (access.writes and variable.space == "const") or (
+            self._facts.records_footprint and access.is_wide
+        ):
+            return False
+        is_aligned = offset % access.alignment == 0 and variable.alignment % access.alignment == 0
+        return is_aligned and 0 <= offset <= (variable.nbytes or 0) - access.nbytes
 
     def _add_site(
         self, function: Function, instruction: Instruction, access: Access | None, bounds: Bounds | None
