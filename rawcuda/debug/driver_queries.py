@@ -10,6 +10,7 @@ from pathlib import Path
 
 from rawcuda import raw
 from rawcuda.core.extension import memory_kind, pointer_attribute
+from rawcuda.raw.calls import succeeds
 from rawcuda.spans import Span
 
 _LABELS = {"device": "device memory", "managed": "managed memory", "pinned": "pinned host memory"}
@@ -60,7 +61,7 @@ def device_attribute(cu: raw.Api, attribute: int) -> int:
 @contextlib.contextmanager
 def made_current(cu: raw.Api, context: int) -> Iterator[None]:
     """Make a context current for the `with` block."""
-    cu.cuCtxPushCurrent(context)
+    succeeds(cu, "cuCtxPushCurrent", context)
     try:
         yield
     finally:

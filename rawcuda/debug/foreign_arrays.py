@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from rawcuda.core.types.layout import Layout, Region
 from rawcuda.spans import Span
 from rawcuda.text import describe
 
@@ -30,6 +31,17 @@ def data_address(array: Any) -> int | None:
         if isinstance(interface := getattr(array, name, None), dict):
             return int(interface["data"][0])
     return int(array.unsafe_buffer_pointer()) if _is_instance(array, "jax", "Array") else None
+
+
+def region_of_array(array: Any) -> Region | None:
+    """Return where the elements of a PyTorch or CuPy array lie. Return None for any other value."""
+    if _is_instance(array, "torch", "Tensor"):
+        address, strides = array.data_ptr(), tuple(stride * array.itemsize for stride in array.stride())
+    elif _is_instance(array, "cupy", "ndarray"):
+        address, strides = array.data.ptr, array.strides
+    else:
+        return None
+    return Region(address, Layout(tuple(array.shape), strides, np.dtype((np.void, array.itemsize)), "C"))
 
 
 def label_of_array(array: Any) -> str:

@@ -42,8 +42,10 @@ class DriverCapabilities(NamedTuple):
     # Is told when a context starts (True) or stops (False) using memory that rawcuda does not own. It takes
     # the `AddressRange`, and is called with a lock held, so it must not block.
     note_external_range: Callable[[Any, bool], None] | None = None
-    # Is told which objects a launch's arguments are, so every launch takes the general path. It takes the
-    # address of the `kernelParams` table, the arguments, and the `Region` of each foreign array by its index.
+    # Takes a function that launches a kernel, and returns one that shows the driver its arguments too.
+    wrap_launch_stub: Callable[[Callable[..., None]], Callable[..., None]] | None = None
+    # Is told the same by the general path, which also packs for graphs. It takes the address of the
+    # `kernelParams` table, the arguments, and the `Region` of each foreign array by its index.
     note_arguments: Callable[[int, Sequence[object], Mapping[int, Any]], None] | None = None
     # These replace cuStreamQuery and cuEventQuery where rawcuda asks for its own bookkeeping, and not because
     # the program waits. They take a `c_void_p.from_param` handle, and may call finished work unfinished.

@@ -43,6 +43,7 @@ class Debugger:
             check_module=None,
             describe_running_kernel=monitor.describe_running_kernel,
             note_external_range=monitor.external_memory.note,
+            wrap_launch_stub=monitor.arguments.wrap_stub,
             note_arguments=monitor.arguments.note,
             peek_stream=monitor.races.peek_stream if monitor.races else None,
             peek_event=monitor.races.peek_event if monitor.races else None,

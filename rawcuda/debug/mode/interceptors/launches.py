@@ -13,6 +13,7 @@ from rawcuda.debug.mode.interceptors.table import Real, intercepts
 from rawcuda.debug.mode.kernels import report
 from rawcuda.debug.mode.kernels.arguments import KernelCall
 from rawcuda.debug.mode.kernels.graphs import EventRecord
+from rawcuda.debug.mode.kernels.runner import GRAPH
 from rawcuda.debug.mode.ledger import ContextRecord
 from rawcuda.debug.mode.monitor import Monitor
 
@@ -40,7 +41,7 @@ def _launch_graph(monitor: Monitor, real: Real, graph: int, stream: int) -> int:
     context = calls[0].kernel.module.context if calls else _context_of(monitor, stream)
     monitor.external_memory.update_ledger()
     copies = [item for item in work if isinstance(item, Extent)]
-    status = monitor.runner(context).run(partial(real, graph, stream), stream, "a graph", calls, copies)
+    status = monitor.runner(context).run(partial(real, graph, stream), stream, GRAPH, calls, copies)
     if not status and monitor.races:
         # A graph counts as one piece of work, so each of its events counts as coming after all of it.
         for record in (item for item in work if isinstance(item, EventRecord)):

@@ -32,7 +32,10 @@ class Real:
         )
 
     def __call__(self, *arguments: Any) -> int:
-        return self._as_caller(getattr(self.cu.unchecked, self.name), *arguments)
+        function: Callable[..., int] = getattr(self.cu.unchecked, self.name)
+        # The capture mode has no effect on a launch, and a launch should cost little.
+        is_launch = self.name.startswith("cuLaunch")
+        return function(*arguments) if is_launch else self._as_caller(function, *arguments)
 
     def refusal_in_capture(self) -> int:
         """Fail as the function would if a capture forbids it, for an interceptor that does not call it.

@@ -5,14 +5,14 @@ from __future__ import annotations
 import ctypes
 import itertools
 import threading
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from rawcuda import raw
 from rawcuda.core.buffer import Buffer
 from rawcuda.core.extension import label_of, region_of, resource_of
 from rawcuda.core.types.layout import Region
-from rawcuda.debug.foreign_arrays import label_of_array, storage_of, storage_owner
+from rawcuda.debug.foreign_arrays import label_of_array, region_of_array, storage_of, storage_owner
 from rawcuda.debug.inventory import without_parentheses
 from rawcuda.debug.mode.kernels.bounds import Bounds
 from rawcuda.debug.mode.ledger import KernelRecord, Ledger
@@ -40,6 +40,19 @@ class ArgumentNotes:
         self._ledger, self._exact_views, self._races = ledger, exact_views, races
         self._local = threading.local()
 
+    def wrap_stub(self, stub: Callable[..., None]) -> Callable[..., None]:
+        """Implement `DriverCapabilities.wrap_launch_stub`. `read` looks at the arguments later."""
+        local = self._local
+
+        def launch(*arguments: object, **options: object) -> None:
+            try:
+                local.arguments = arguments
+                stub(*arguments, **options)
+            finally:
+                local.arguments, local.expected = (), (0, {})
+
+        return launch
+
     def note(self, table: int, arguments: Sequence[object], regions: Mapping[int, Region]) -> None:
         """Implement `DriverCapabilities.note_arguments`."""
         found = {}
@@ -58,7 +71,15 @@ class ArgumentNotes:
         """Copy the arguments of a launch from its `kernelParams` or `extra`."""
         if kernel.parameters is None:
             kernel.parameters = list(_parameters_of(cu, kernel, function))
-        noted_table, noted = vars(self._local).pop("expected", (0, {}))
+        state, table_address = vars(self._local), ctypes.addressof(table.contents) if table else 0
+        if state.get("expected", (0,))[0] != table_address and (arguments := state.get("arguments")):
+            regions = (
+                (i, region_of_array(v))
+                for i, v in enumerate(arguments)
+                if not isinstance(v, Buffer | int | float)
+            )
+            self.note(table_address, arguments, {index: region for index, region in regions if region})
+        noted_table, noted = state.pop("expected", (0, {}))
         if table:
             pieces = [
                 (table[index], *place) for index, place in enumerate(kernel.parameters) if place[1] >= 8
@@ -71,8 +92,7 @@ class ArgumentNotes:
             if address and offset % 8 == 0
             for number, word in enumerate((ctypes.c_uint64 * (nbytes // 8)).from_address(address))
         }
-        is_noted = noted and noted_table == ctypes.cast(table, ctypes.c_void_p).value
-        places = enumerate(kernel.parameters) if is_noted else ()
+        places = enumerate(kernel.parameters) if noted and noted_table == table_address else ()
         return KernelCall(kernel, words, {at: noted[i] for i, (at, _) in places if i in noted}, here())
 
     def _of_array(self, index: int, array: object, region: Region) -> Bounds | None:
@@ -88,6 +108,9 @@ class ArgumentNotes:
     def _of_buffer(self, index: int, buffer: Buffer) -> Bounds | None:
         memory, region = resource_of(buffer), region_of(buffer)
         block, owner = self._ledger.block_at(memory.address), memory.source.owner
+        is_plain = memory.source.is_owned and not (self._exact_views or memory.read_only)
+        if is_plain and block and block.usable.holds(region.address):
+            return None
         # A buffer that was made from another library's array has that array as its owner, or as part of it.
         storage = self._storage(owner[-1] if isinstance(owner, tuple) and owner else owner, region)
         if self._exact_views:

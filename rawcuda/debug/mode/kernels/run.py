@@ -10,7 +10,7 @@ from rawcuda.debug.mode.kernels.arguments import KernelCall
 from rawcuda.debug.mode.kernels.bounds import Bounds
 from rawcuda.debug.mode.ledger import Ledger
 from rawcuda.debug.mode.ordering.footprint import Footprint
-from rawcuda.debug.mode.places import here
+from rawcuda.debug.mode.places import Place
 from rawcuda.errors import KernelErrorKind
 from rawcuda.raw.kernel_checks import BadAccess
 
@@ -21,8 +21,8 @@ class Run:
     There is usually just one. More join it only while it is overdue.
     """
 
-    def __init__(self, ledger: Ledger, what: str, stream: int, records_footprint: bool) -> None:
-        self.what, self.stream, self.place = what, stream, here()
+    def __init__(self, ledger: Ledger, what: str, stream: int, place: Place, records_footprint: bool) -> None:
+        self.what, self.stream, self.place = what, stream, place
         self.access_map = AccessMap(ledger)
         self.calls: list[KernelCall] = []
         self.origins: dict[tuple[int, int], Bounds] = {}  # The key is a word's offset, and its value.
@@ -39,9 +39,13 @@ class Run:
         for call in calls:
             module = call.kernel.module
             slots = module.rewritten.slots.get(call.kernel.symbol, ()) if module.rewritten else call.words
+            may_search = not module.rewritten or module.rewritten.reaches_beyond_arguments
             for offset, word in call.words.items() if module.is_checked else ():
-                found = self.access_map.follow(cu, word, offset in slots)
-                if bounds := call.bounds.get(offset) or found:
+                bounds = call.bounds.get(offset)
+                if may_search or not bounds:  # A search needs the whole allocation around an array too.
+                    found = self.access_map.follow(cu, word, offset in slots)
+                    bounds = bounds or found
+                if bounds:
                     self.origins[offset, word] = widest(self.origins.get((offset, word)), bounds)
 
     def describe(self, address: int) -> str:

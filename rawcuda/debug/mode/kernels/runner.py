@@ -17,10 +17,13 @@ from rawcuda.debug.mode.kernels.watch import Watch
 from rawcuda.debug.mode.ledger import ContextRecord, Ledger
 from rawcuda.debug.mode.options import Options
 from rawcuda.debug.mode.ordering.stream_races import StreamRaces
+from rawcuda.debug.mode.places import here
 from rawcuda.errors import CudaError, KernelError, WaitTimeoutError
 from rawcuda.raw.calls import reason_in_log
 from rawcuda.raw.failures import STICKY
 
+# This is the `what` of a graph, whose calls were made earlier than its launch.
+GRAPH = "a graph"
 _ALIGNMENT_ADVICE = "if the kernel counts on aligned allocations, set debug mode's guard_alignment"
 
 
@@ -49,6 +52,7 @@ class Runner:
         self._lock, self._watch_lock = threading.RLock(), threading.Lock()
         self._watch: Watch | None = None
         self._done = raw.CUevent()  # This is recorded after each launch.
+        self._is_idle = True  # Neither an overdue launch nor the copies for a failed one can be running.
 
     def watch(self) -> Watch:
         """Return what the context's rewritten kernels read and report to. The context must be current."""
@@ -69,14 +73,16 @@ class Runner:
         with self._lock:
             self.finish_overdue_run()
             overdue = self.checker.run
-            run = overdue or Run(self._ledger, what, stream, self._races is not None)
+            place = here() if what == GRAPH or not calls else calls[0].place
+            run = overdue or Run(self._ledger, what, stream, place, self._races is not None)
             with made_current(cu, self._context.handle):
                 if overdue:
                     run.footprint = None  # The accesses of several launches cannot be told apart.
                 if not self._done:
                     cu.cuEventCreate(self._done, raw.CU_EVENT_DISABLE_TIMING)
-                # An overdue launch may still be running, or the copies that prepared one which then failed.
-                cu.cuStreamWaitEvent(stream, self._done, 0)
+                if not self._is_idle:
+                    cu.cuStreamWaitEvent(stream, self._done, 0)
+                self._is_idle = False
                 run.add_launch(cu, calls)
                 if self._watch:
                     self._watch.prepare(run, calls, stream)
@@ -134,8 +140,8 @@ class Runner:
             if error.code in STICKY:
                 raise self._fault_error(run, error) from None
             raise
-        self.checker.run = None
-        if self._watch:
+        self.checker.run, self._is_idle = None, True
+        if self._watch and (self._watch.has_findings or self._has_unseen_launches):
             with made_current(self._cu, self._context.handle):
                 self._watch.collect(run, self._context)
                 if self._has_unseen_launches:

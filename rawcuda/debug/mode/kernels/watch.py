@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import ctypes
 import struct
-import weakref
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -39,6 +38,7 @@ from rawcuda.spans import BEYOND_ANY_MEMORY
 _COUNTS_BYTES, _LOST_ACCESSES_OFFSET, _DEVICE_FIELDS_BYTES = 16, 32, 40
 _HOST_FIELDS_BYTES = 8 * (9 + 2 * (MAX_TABLES + 1))
 _WITNESS = struct.Struct("5Q6I")
+_NO_WITNESSES = bytes(2 * _WITNESS.size)
 _IN_THE_HEAP = UNKNOWN - 1
 _NO_SLOT = (0, 0, 0)
 
@@ -71,7 +71,7 @@ class Watch:
             PageBitmaps(device),
         )
         self._origins, self._argument_zones = DeviceArray(device), DeviceArray(device)
-        self._slots = weakref.WeakKeyDictionary[ModuleRecord, DeviceArray]()
+        self._last_inputs: object = None
         device.write(self._address, struct.pack("5Q", 0, 0, UNKNOWN, 0, 0))
         self.clear()
 
@@ -83,31 +83,33 @@ class Watch:
         cu.cuModuleGetGlobal(address, None, module, SLOTS.encode())
         return address.value
 
+    @property
+    def has_findings(self) -> bool:
+        """Whether `collect` has anything to fetch."""
+        return bool(self._pages.capacity) or self._witnesses.raw != _NO_WITNESSES
+
     def prepare(self, run: Run, calls: Sequence[KernelCall], stream: int) -> None:
         """Queue the copies that give a launch its bounds. Those that would change nothing are left out."""
-        origins: dict[int, Bounds] = {}
-        slots: dict[ModuleRecord, dict[int, tuple[int, ...]]] = {}
-        for call in calls:
-            if (rewritten := (module := call.kernel.module).rewritten) is None or module.unloaded:
-                continue
-            if rewritten.uses_heap:
-                self._heap.make_room()
-            for offset, slot in rewritten.slots.get(call.kernel.symbol, {}).items():
-                pointer = call.words.get(offset, 0)
-                if (bounds := run.origins.get((offset, pointer))) and pointer < BEYOND_ANY_MEMORY:
-                    key = origin_key(pointer, offset)
-                    origins[key] = widest(origins.get(key), bounds)
-                # The launches of a graph may share a slot. If they disagree, all take the exact checks.
-                limits, of_module = _slot_for(run, pointer, bounds), slots.setdefault(module, {})
-                of_module[slot] = limits if of_module.get(slot, limits) == limits else _NO_SLOT
-        for module, limits_by_slot in slots.items():
-            self._send_slots(module, limits_by_slot, stream)
+        calls = [call for call in calls if call.kernel.module.rewritten and not call.kernel.module.unloaded]
+        if any(rewritten.uses_heap for call in calls if (rewritten := call.kernel.module.rewritten)):
+            self._heap.make_room()
         if run.footprint is not None and run.launch_count == 1:
             self._pages.make_room(_reachable_bytes(run))
-        self._send(origins, self._zones.update(stream), run.access_map.argument_zones(), stream)
+        tables, zones = self._zones.update(stream), run.access_map.argument_zones()
+        # A loop often repeats one launch, and then the device has all that it needs.
+        inputs = (
+            [(call.kernel, call.words) for call in calls],
+            [(key, b.start, b.nbytes, b.is_writable, b.levels) for key, b in run.origins.items()],
+            (self._zones.version, zones, self._heap.address, self._pages.keys),
+        )
+        if inputs != self._last_inputs:
+            self._last_inputs = None
+            self._send(self._send_slots(run, calls, stream), tables, zones, stream)
+            self._last_inputs = inputs
 
     def clear(self) -> None:
         """Leave the device with no tables, so that it lets through what it would have to look up."""
+        self._last_inputs = None
         self._send({}, [], [], self._device.stream)
         self._device.wait()
 
@@ -136,14 +138,28 @@ class Watch:
             for code, address, nbytes, origin, size, *at in _WITNESS.iter_unpack(self._witnesses.raw)
         ]
 
-    def _send_slots(self, module: ModuleRecord, limits: dict[int, tuple[int, ...]], stream: int) -> None:
-        assert module.rewritten
-        if module not in self._slots:
-            self._slots[module] = DeviceArray(
-                self._device, module.slots_address, module.rewritten.slot_count * SLOT_BYTES
+    def _send_slots(self, run: Run, calls: Sequence[KernelCall], stream: int) -> dict[int, Bounds]:
+        """Fill the slots of some launches, and return the objects of their parameters by `origin_key`."""
+        origins: dict[int, Bounds] = {}
+        slots: dict[ModuleRecord, dict[int, tuple[int, ...]]] = {}
+        for call in calls:
+            module = call.kernel.module
+            assert module.rewritten
+            for offset, slot in module.rewritten.slots.get(call.kernel.symbol, {}).items():
+                pointer = call.words.get(offset, 0)
+                if (bounds := run.origins.get((offset, pointer))) and pointer < BEYOND_ANY_MEMORY:
+                    key = origin_key(pointer, offset)
+                    origins[key] = widest(origins.get(key), bounds)
+                # The launches of a graph may share a slot. If they disagree, all take the exact checks.
+                limits, of_module = _slot_for(run, pointer, bounds), slots.setdefault(module, {})
+                of_module[slot] = limits if of_module.get(slot, limits) == limits else _NO_SLOT
+        for module, of_module in slots.items():
+            first, last = min(of_module), max(of_module)
+            data = _pack([n for slot in range(first, last + 1) for n in of_module.get(slot, _NO_SLOT)])
+            self._device.cu.cuMemcpyHtoDAsync(
+                module.slots_address + first * SLOT_BYTES, data, len(data), stream
             )
-        numbers = [number for slot in range(max(limits) + 1) for number in limits.get(slot, _NO_SLOT)]
-        self._slots[module].replace_from(0, _pack(numbers), stream)
+        return origins
 
     def _send(
         self, origins: dict[int, Bounds], tables: list[tuple[int, int]], zones: list[Zone], stream: int

@@ -39,6 +39,7 @@ class ZoneTables:
         self._array = DeviceArray(device)
         self._stack: list[_Table] = []
         self._credit = 0
+        self.version = 0  # This counts the changes to the device's copy.
 
     def update(self, stream: int) -> list[tuple[int, int]]:
         """Bring the device up to date. Return the address and length of each table, newest first."""
@@ -49,6 +50,7 @@ class ZoneTables:
                 changed = changes.ranges.copy()
                 changes.ranges.clear()
             try:
+                self.version += 1
                 self._push(changed, stream)
             except BaseException:
                 self._stack, self._changes = [], self._ledger.watch_changes()
