@@ -16,7 +16,9 @@ _MIN_LAUNCH_SECONDS = 0.5
 class Deadline:
     """The moment at which one request's `timeout` runs out. A timeout of None never does."""
 
-    def __init__(self, timeout: float | None) -> None:
+    def __init__(self, timeout: float | None, describe_kernel: Callable[[], str] = str) -> None:
+        """`describe_kernel` says which kernel is running, or returns ""."""
+        self._describe_kernel = describe_kernel
         if timeout is not None and timeout < 0:
             raise ArgumentError(f"timeout is in seconds, zero or more, or null for no limit; got {timeout}")
         self._timeout = None if timeout is None or timeout >= threading.TIMEOUT_MAX else timeout
@@ -35,7 +37,8 @@ class Deadline:
             raise self.error("Its work goes on") from None
 
     def error(self, outcome: str) -> WaitTimeoutError:
-        return WaitTimeoutError(f"the device is still busy after {self._timeout:g} s. {outcome}")
+        busy = filter(None, [f"the device is still busy after {self._timeout:g} s", self._describe_kernel()])
+        return WaitTimeoutError(f"{': '.join(busy)}. {outcome}")
 
 
 class LaunchThread:
