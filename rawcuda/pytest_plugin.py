@@ -103,6 +103,11 @@ def _forget_faulted_cpu_driver() -> None:
 class _LeakCheck:
     """The plugin that `--rawcuda-leaks` registers."""
 
+    _has_failed = False
+
+    def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
+        self._has_failed = report.failed
+
     @pytest.fixture(autouse=True)
     def _rawcuda_leaks(self) -> Iterator[None]:
         """Fail a test that leaves something open.
@@ -114,7 +119,8 @@ class _LeakCheck:
 
         before = set(_leaks())
         yield
-        if leaks := [leak for leak in _leaks() if leak not in before]:
+        # The traceback of a failed test keeps its objects alive, and it may have had no chance to close them.
+        if not self._has_failed and (leaks := [leak for leak in _leaks() if leak not in before]):
             pytest.fail("\n  ".join(["never closed:", *summary(leaks)]), pytrace=False)
 
 
