@@ -12,7 +12,6 @@ from tests.cpu.test_programs import (  # noqa: F401
     test_malloc_gives_null_when_the_heap_is_full,
     test_numba,
     test_the_shipped_matrix_kernels_at_a_ragged_size,
-    test_the_toolkits_own_headers,
     test_threads_that_wait_for_each_other,
     test_triton,
 )
@@ -33,3 +32,12 @@ def ctx(cu):
 @pytest.fixture(params=["nvrtc", pytest.param("nvcc -G", marks=needs_program("nvcc"))])
 def kernels(request, ctx):
     return programs.loaded(ctx, request.param).kernels
+
+
+@needs_program("nvcc")
+@pytest.mark.parametrize(
+    ("cu", "compiler"), [("cuda", "nvcc -O3"), ("cuda", "nvcc -G"), ("cpu", "nvcc -O3")], indirect=["cu"]
+)
+def test_the_toolkits_own_headers(ctx, compiler):
+    """Without optimisation, the rewritten kernels would take the CPU driver too long."""
+    programs.test_the_toolkits_own_headers(ctx, compiler)

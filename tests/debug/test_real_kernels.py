@@ -1,7 +1,9 @@
 """Kernels and arrays from nvcc, Triton, PyTorch and CuPy: their mistakes are found, and nothing else."""
 
 import subprocess
+import tempfile
 from functools import cache
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -42,8 +44,12 @@ def _no_context_left_current(driver):
 
 
 def nvcc(source, *options):
-    command = ["nvcc", "-ptx", "-lineinfo", "-x", "cu", "-o", "/dev/stdout", *options, source]
-    return subprocess.run(command, capture_output=True, check=True).stdout
+    with tempfile.TemporaryDirectory() as folder:
+        ptx = Path(folder, "kernels.ptx")
+        subprocess.run(
+            ["nvcc", "-ptx", "-lineinfo", "-o", ptx, *options, source], capture_output=True, check=True
+        )
+        return ptx.read_bytes()
 
 
 @cache
@@ -177,7 +183,4 @@ def test_a_kernel_that_cupy_compiled(checking):
     )
     once(square, x, block=9)
     assert x.get().tolist() == [-1] * 9
-    assert (
-        "of the storage of argument 1, a CuPy array of complex64[9] (72 bytes"
-        in mistake(square, x, block=10)[1]
-    )
+    assert "of argument 1, a CuPy array of complex64[9] (72 bytes" in mistake(square, x, block=10)[1]

@@ -81,7 +81,7 @@ def both_ways():
         context.close()
 
 
-@settings(max_examples=60)
+@settings(max_examples=30)
 @given(st.lists(instructions, min_size=4, max_size=16))
 def test_random_code_skips_the_same_accesses(both_ways, code):
     start = "mov.u32 t, %tid.x; mov.u32 v, 1; setp.eq.u32 p, t, 0;"

@@ -124,7 +124,7 @@ def test_a_graph_is_one_piece_of_work(ctx, kernels, streams, x):
     with ctx.capture() as graph:
         once(kernels["poke"], x, 0)
         x[8:16].fill(1)
-    for index in (0,):
+    for index in (0, 8):
         graph.launch(stream=streams[0])
         once(kernels["poke"], x, 1, stream=streams[1])
         assert "that a graph writes" in mistake(kernels["poke"], x, index, stream=streams[1])[1]

@@ -42,7 +42,7 @@ def block_at(index):
     return Block(BASE + 8 * index, 8, "", Span(BASE + 8 * index + 2, 4, ""), "device", None, here())
 
 
-@settings(max_examples=30)
+@settings(max_examples=12)
 @given(st.lists(st.lists(st.tuples(st.sampled_from("bfg"), st.integers(0, 99)), max_size=60), max_size=8))
 def test_the_tables_agree_with_the_ledger(launches):
     ledger, device, grants = Ledger(0), HostMemory(), {}

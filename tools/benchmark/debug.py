@@ -8,6 +8,7 @@ import shutil
 import statistics
 import subprocess
 import sys
+import tempfile
 from collections.abc import Callable, Iterator
 from functools import cache, partial
 from pathlib import Path
@@ -92,15 +93,12 @@ def _triton_cases(
 
 @cache
 def _cuda_ptx() -> bytes:
-    command = [
-        "nvcc",
-        "-ptx",
-        "-arch=sm_80",
-        "-o",
-        "/dev/stdout",
-        str(Path(__file__).with_name("checked_kernels.cu")),
-    ]
-    return subprocess.run(command, capture_output=True, check=True).stdout
+    with tempfile.TemporaryDirectory() as folder:
+        source, ptx = Path(__file__).with_name("checked_kernels.cu"), Path(folder, "kernels.ptx")
+        subprocess.run(
+            ["nvcc", "-ptx", "-arch=compute_80", "-o", ptx, source], capture_output=True, check=True
+        )
+        return ptx.read_bytes()
 
 
 @cache
