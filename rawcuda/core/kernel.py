@@ -20,7 +20,7 @@ from rawcuda.core.types.cxx import CxxType, read_parameter_list
 from rawcuda.ptx.names import source_name
 
 if TYPE_CHECKING:
-    from rawcuda.core.launch.accelerator import AcceleratedStubs, NoStubs
+    from rawcuda.core.launch.accelerator import AcceleratedStubs
     from rawcuda.core.launch.python_stub import PythonStubs
 
 
@@ -79,7 +79,7 @@ class Kernel(ProcessBound):
         """
         # The stub takes the same arguments, and from now on it stands in for this method.
         if "launch" not in vars(self):
-            vars(self)["launch"] = self._stubs.one_shot(f"{self.name}.launch")
+            vars(self)["launch"] = self._wrapped(self._stubs.one_shot(f"{self.name}.launch"))
         options = LaunchOptions(
             grid, block, shared_bytes, elements, cooperative, cluster, programmatic, priority
         )
@@ -110,7 +110,7 @@ class Kernel(ProcessBound):
         launch = self._launcher.prepare(stream=stream, strided=strided, **options._asdict())
         if isinstance(launch.target, Resource):
             launch.target.acquire_lease()
-        return self._stubs.prepared(launch, self.name) if launch.config else launch.run
+        return self._wrapped(self._stubs.prepared(launch, self.name)) if launch.config else launch.run
 
     def occupancy(self, block: Dimensions, *, shared_bytes: int = 0) -> int:
         """Return how many such blocks each multiprocessor can run at once."""
@@ -132,8 +132,12 @@ class Kernel(ProcessBound):
     def __repr__(self) -> str:
         return f"<{'closed ' if self._module.closed_reason else ''}Kernel {self.name} of {self._module.name}>"
 
+    def _wrapped(self, stub: Callable[..., None]) -> Callable[..., None]:
+        wrap = self._module.state.capabilities.wrap_launch_stub
+        return wrap(stub) if wrap else stub
+
     @cached_property
-    def _stubs(self) -> AcceleratedStubs | PythonStubs | NoStubs:
+    def _stubs(self) -> AcceleratedStubs | PythonStubs:
         from rawcuda.core.launch.accelerator import stubs_for
 
         return stubs_for(self._launcher)

@@ -59,14 +59,20 @@ class Session:
         self._models: dict[int, KeptMapping] = {}  # This has the model of each handle that is a tensor.
         self._first_handle = self._next_handle = 1
         self._launch_thread = LaunchThread()
+        self._last_kernel = ""
         self._deadline = Deadline(None)  # It belongs to the request in progress.
 
     def call(self, name: str, arguments: dict[str, Any]) -> Any:
         """Run a method, once any earlier launch has been queued, so that requests stay in order."""
-        self._deadline = Deadline(arguments.get("timeout"))
+        self._deadline = Deadline(arguments.get("timeout"), self._describe_running_kernel)
         if name != "hello":
             self._launch_thread.finish(self._deadline, "This request was not carried out")
         return METHODS[name](self, **arguments)
+
+    def _describe_running_kernel(self) -> str:
+        describe_kernel = api_of(self.ctx.device).capabilities.describe_running_kernel
+        running = describe_kernel() if describe_kernel else ""
+        return running or (self._last_kernel and f"kernel {self._last_kernel} was launched last")
 
     @cached_property
     def ctx(self) -> rawcuda.Context:
@@ -207,6 +213,7 @@ class Session:
         values = [self._value(given) for given in args or ()]
         size = {} if elements is None else {"elements": elements}
         kernels: Any = self._find(module, rawcuda.Module).kernels
+        self._last_kernel = kernel
 
         def queue() -> None:
             kernels[kernel].launch(*values, grid=grid, block=block, shared_bytes=shared_bytes, **size)

@@ -185,6 +185,7 @@ def test_a_timeout_holds_when_the_launch_call_itself_blocks(cu, options):
             if error := ask("launch", wait=False, timeout=0.2, **launch):
                 break
         assert error["message"].startswith("the device is still busy after 0.2 s")
+        assert "kernel latch" in ask("synchronize", timeout=0.1)["message"]
         assert ask("synchronize", timeout=0)["data"]["type"] == "WaitTimeoutError"
         assert ask("hello")["version"] == 1
 

@@ -74,23 +74,8 @@ class AcceleratedStubs:
         return stub
 
 
-class NoStubs:
-    """Sends every launch down the general path, for a driver that must be told what the arguments are."""
-
-    def __init__(self, launcher: Launcher) -> None:
-        self._launcher = launcher
-
-    def prepared(self, launch: Launch, _name: str) -> Callable[..., None]:
-        return launch.run
-
-    def one_shot(self, _name: str) -> Callable[..., None]:
-        return self._launcher.launch
-
-
-def stubs_for(launcher: Launcher) -> AcceleratedStubs | PythonStubs | NoStubs:
+def stubs_for(launcher: Launcher) -> AcceleratedStubs | PythonStubs:
     """Return the fastest maker of stubs that can serve a kernel."""
-    if launcher.state.capabilities.note_arguments:
-        return NoStubs(launcher)
     extension, arguments = None if _is_turned_off() else _extension(), launcher.arguments
     if extension and len(arguments.slots) <= extension.MAX_SLOTS and arguments.nbytes <= extension.MAX_BYTES:
         return AcceleratedStubs(extension, launcher)
