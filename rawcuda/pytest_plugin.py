@@ -39,12 +39,13 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 
 
 def pytest_configure(config: pytest.Config) -> None:
-    if config.option.rawcuda_debug or config.option.rawcuda_check or config.option.rawcuda_leaks:
-        _enable_debug_mode(config.option.rawcuda_check)
-    if config.option.rawcuda_leaks:
-        config.pluginmanager.register(_LeakCheck())
     if drivers := config.option.rawcuda_driver:
         os.environ["RAWCUDA_DRIVER"] = drivers[0]
+    if config.option.rawcuda_debug or config.option.rawcuda_check or config.option.rawcuda_leaks:
+        _enable_debug_mode(config.option.rawcuda_check)
+        _check_other_libraries(config)
+    if config.option.rawcuda_leaks:
+        config.pluginmanager.register(_LeakCheck())
 
 
 def _enable_debug_mode(checks: list[str]) -> None:
@@ -57,6 +58,14 @@ def _enable_debug_mode(checks: list[str]) -> None:
     except rawcuda.ArgumentError as error:
         raise pytest.UsageError(str(error)) from None
     rawcuda.debug.enable(**options._asdict())
+
+
+def _check_other_libraries(config: pytest.Config) -> None:
+    from rawcuda.debug.libraries.attach import attach
+    from rawcuda.debug.libraries.pytest_summary import PytestSummary
+
+    attach("auto")
+    config.pluginmanager.register(PytestSummary())
 
 
 def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:

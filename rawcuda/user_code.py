@@ -12,10 +12,14 @@ from types import FrameType
 _OUR_FILES = (os.path.dirname(__file__) + os.sep, "<rawcuda ", contextlib.__file__)  # noqa: PTH120
 
 
+def is_our_file(name: str) -> bool:
+    return name.startswith(_OUR_FILES)
+
+
 def our_frames() -> Iterator[FrameType]:
     """Yield rawcuda's own frames, from the caller's outwards. The `f_back` of the last one is the user's."""
     frame: FrameType | None = sys._getframe(1)
-    while frame and frame.f_code.co_filename.startswith(_OUR_FILES):
+    while frame and is_our_file(frame.f_code.co_filename):
         yield frame
         frame = frame.f_back
 

@@ -56,6 +56,12 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--no-leak-report", dest="leak_report", action="store_false", help="do not report leaks at exit"
     )
+    parser.add_argument(
+        "--no-cupti",
+        dest="cupti",
+        action="store_false",
+        help="keep no history of other libraries' calls, which leaves CUPTI free for a profiler",
+    )
     parser.add_argument("--trace", action="store_true", help="print each driver call")
     parser.add_argument(
         "-m", dest="is_module", action="store_true", help="run a module by name, as python -m does"
@@ -66,6 +72,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     """Replace this process with Python running the program, with RAWCUDA_DEBUG set from the options."""
+    from rawcuda.debug.libraries import startup
     from rawcuda.debug.mode.options import Options
 
     if not arguments.is_module:
@@ -81,7 +88,8 @@ def run(arguments: argparse.Namespace) -> None:
         arguments.program,
         *arguments.rest,
     ]
-    os.execve(sys.executable, command, os.environ | {"RAWCUDA_DEBUG": Options.checked(given).as_text()})
+    variables = {"RAWCUDA_DEBUG": Options.checked(given).as_text(), **startup.variables()}
+    os.execve(sys.executable, command, os.environ | variables)
 
 
 def _check_is_python(program: str) -> None:

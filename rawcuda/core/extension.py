@@ -18,6 +18,7 @@ from rawcuda.core.buffer import Buffer, as_buffer_if_foreign, buffer_over, requi
 from rawcuda.core.device import api_of, primary_handle
 from rawcuda.core.device_struct import DeviceStruct
 from rawcuda.core.global_variable import Global
+from rawcuda.core.launch.config import LaunchConfig, LaunchOptions
 from rawcuda.core.lifetime.barrier import ContextBarrier
 from rawcuda.core.lifetime.closeable import Closeable, ProcessBound, closed_on_error
 from rawcuda.core.lifetime.context_state import STATES, ContextState, alive
@@ -53,6 +54,8 @@ __all__ = [
     "DeviceStruct",
     "FastCalls",
     "GlobalSymbol",
+    "LaunchConfig",
+    "LaunchOptions",
     "LoadedModule",
     "MemorySource",
     "ProcessBound",

@@ -135,7 +135,8 @@ class RegionTable(SpanTable[Region]):
     def remove(self, span: Region) -> None:
         super().remove(span)
         self._start_array = span.store = span.owner = span.allocated_in = None
-        self.freed.append(span)
+        if span.kind != "registered":  # The host still has that memory, and may use it for anything.
+            self.freed.append(span)
 
     def indices_of(self, addresses: Lanes) -> Lanes:
         """Return, for each address, the index of the last region that starts at or before it, or -1."""

@@ -11,6 +11,7 @@ from rawcuda import raw
 from rawcuda.debug import diagnoses, inventory
 from rawcuda.debug.driver_queries import DriverAllocation, driver_allocation_at, host_mapping
 from rawcuda.debug.inventory import Item
+from rawcuda.debug.libraries.history.records import HISTORY
 from rawcuda.debug.mode.ledger import Block
 from rawcuda.debug.mode.monitor import monitor_of
 from rawcuda.errors import Error
@@ -86,6 +87,8 @@ class AddressIdentifier:
 
     def _elsewhere(self, address: int, nbytes: int) -> Finding:
         known = self._driver_allocation(address)
+        if recorded := _in_the_history(address, nbytes, known):
+            return recorded
         neighbour = nearest(self._items_near(address, _NEARBY_BYTES), address)
         if neighbour and (not known or _is_padding_of(neighbour, known)):
             return finding_for(neighbour, address, nbytes)._replace(
@@ -111,6 +114,7 @@ class AddressIdentifier:
         yield from self._items_near(address, margin)
         for ledger in self._ledgers:
             yield from ledger.live_near(address, margin)
+        yield from (record for record in HISTORY.allocations_near(address, margin) if not record.freed)
 
     def _driver_allocation(self, address: int) -> DriverAllocation | None:
         return next(filter(None, (driver_allocation_at(api, address) for api in self._apis)), None)
@@ -131,6 +135,18 @@ def _finding_for_block(block: Block, address: int, nbytes: int) -> Finding:
     live_kind = block.kind if block.usable.holds(address) else _side(block.usable, address)
     predicate = f"{block.usable.relation_to(address, nbytes)}, which was {' and '.join(block.history())}"
     return Finding("freed" if block.freed else live_kind, predicate, block.usable)
+
+
+def _in_the_history(address: int, nbytes: int, known: DriverAllocation | None) -> Finding | None:
+    """Describe a range in another library's live or freed memory. `known` is what the driver has there."""
+    record = next(iter(HISTORY.allocations_near(address)), None)
+    if record is None or (record.freed and known):
+        return None
+    predicate = f"{record.relation_to(address, nbytes)}, which was {record.history()}"
+    if (previous := record.previous) and previous.holds(address):
+        predicate += f". Before that, the address was in memory that was {previous.history()}"
+    found = Finding("freed" if record.freed else record.kind, predicate, record)
+    return found._replace(device=known.device, context=known.context) if known else found
 
 
 def _is_padding_of(item: Item, known: DriverAllocation) -> bool:

@@ -53,6 +53,6 @@ def note_fault(cu: Api, summary: str) -> None:
     cu._failures.first_fault = cu._failures.first_fault or summary
 
 
-def reason_in_log(cu: Api, symbol: str, status: int) -> str:
-    """Return the reason that the driver logged for a call that has just failed on this thread, or ""."""
-    return logged_reason(cu._read_log(), symbol, status)
+def reason_in_log(cu: Api, symbol: str, status: int, thread: int | None = None) -> str:
+    """Return the reason that the driver logged for a call that has just failed on a thread, or ""."""
+    return logged_reason(cu._read_log(), symbol, status, thread)

@@ -36,7 +36,7 @@ STICKY = frozenset(
 )
 
 WITHOUT_A_GPU = "With no GPU, use the CPU driver: driver='cpu', or RAWCUDA_DRIVER=cpu"
-_FORK_ADVICE = (
+FORK_ADVICE = (
     "CUDA was started in the parent process, and does not survive a fork; "
     "start this process with multiprocessing's 'spawn' method"
 )
@@ -98,7 +98,7 @@ class Failures:
         forked = os.getpid() != self._process or declaration.name == "cuInit"
         if status == constants.CUDA_ERROR_NOT_INITIALIZED and forked:
             # Reading the driver's log could deadlock, if another thread held its lock at the fork.
-            return CudaError(f"{summary}. {_FORK_ADVICE}", status, name)
+            return CudaError(f"{summary}. {FORK_ADVICE}", status, name)
         reason = logged_reason(self._api._read_log(), declaration.symbol, status)
         if reason not in (self.first_fault or ""):
             summary += f": {reason}"
@@ -139,14 +139,14 @@ def status_name(status: int) -> str:
     return next((name for name in names if name.startswith("CUDA_ERROR_")), f"CUDA_ERROR_{status}")
 
 
-def logged_reason(log: str, symbol: str, status: int) -> str:
+def logged_reason(log: str, symbol: str, status: int, thread: int | None = None) -> str:
     """Return the reasons that the driver logged for this call's failure, or "" if it logged none.
 
-    For each failure, the driver logs its reasons and then a line that begins with "Returning". Only this
-    thread's last failure counts, and only if it has this function and status.
+    For each failure, the driver logs its reasons and then a line that begins with "Returning". Only the
+    last failure of `thread` counts, and only if it has this function and status. The default is this thread.
     """
-    thread = str(threading.get_ident())
-    lines = [match["text"] for match in re.finditer(_LOG_LINE, log) if match["thread"] == thread]
+    caller = str(thread or threading.get_ident())
+    lines = [match["text"] for match in re.finditer(_LOG_LINE, log) if match["thread"] == caller]
     if not lines or not re.fullmatch(rf"Returning {status} \(\w+\) from {symbol}(_v\d)?", lines.pop()):
         return ""
     reasons: list[str] = []

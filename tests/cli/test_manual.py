@@ -16,5 +16,6 @@ def test_the_pages_commands_run(cu, tmp_path):
     blocks = re.findall(r"```sh\n(.*?)```", (ROOT / "docs/command-line.md").read_text(), re.DOTALL)
     for line in "".join(blocks).replace("\\\n", "").splitlines():
         done = python("-m", *shlex.split(line), cwd=tmp_path)
-        assert (done.returncode, done.stderr) == (0, ""), line
+        complaints = re.sub(r"rawcuda: checked \d+ launch(es)?\n", "", done.stderr)
+        assert (done.returncode, complaints) == (0, ""), line
     assert np.array_equal(np.load(tmp_path / "halved.npy"), np.full((64, 20), 1.5))

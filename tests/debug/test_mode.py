@@ -131,10 +131,11 @@ def test_an_unchanged_script_gets_a_leak_report(cu, tmp_path):
     (tmp_path / "my script.py").write_text(textwrap.dedent(LEAKY))
     done = python("-m", "rawcuda", "debug", "my script.py", "--trace", "é", cwd=tmp_path)
     assert (done.returncode, done.stdout) == (3, "['--trace', 'é'] __main__\n")
-    assert done.stderr == (
+    assert done.stderr.startswith(
         "rawcuda: never closed:\n"
         "  3 allocations (300 bytes) made at my script.py:5\n"
         "  1 context made at my script.py:6\n"
+        "rawcuda: NO LAUNCH WAS CHECKED"
     )
     done = python("-m", "rawcuda", "debug", "--trace", "--no-leak-report", "-m", "my script", cwd=tmp_path)
     assert "my script.py:5: cuMemAlloc(dptr=&0x" in done.stderr

@@ -7,7 +7,7 @@ import pytest
 
 from tests.support import ROOT, needs_package, needs_program, python
 
-ACCELERATOR = "rawcuda/core/launch/_accelerator"
+EXTENSIONS = "rawcuda/core/launch/_accelerator", "rawcuda/debug/libraries/history/_relay."
 # Debian's Python has no headers without python3-dev, and a free-threaded Python has no limited API.
 CAN_BUILD_EXTENSIONS = Path(
     sysconfig.get_path("include"), "Python.h"
@@ -41,9 +41,9 @@ def test_a_wheel_from_the_sdist_holds_every_file_of_the_package_and_nothing_else
 
     with zipfile.ZipFile(next(source.glob("*.whl"))) as wheel:
         names = {name for name in wheel.namelist() if ".dist-info/" not in name}
-    built = {name for name in names if name.startswith(ACCELERATOR)}
+    built = {name for name in names if name.startswith(EXTENSIONS)}
     assert names - built == expected
-    assert bool(built) == (compiler == "cc" and CAN_BUILD_EXTENSIONS)
+    assert len(built) == len(EXTENSIONS) * (compiler == "cc" and CAN_BUILD_EXTENSIONS)
 
 
 def build(kind, folder, **variables):

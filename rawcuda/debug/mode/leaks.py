@@ -42,7 +42,8 @@ def find_leaks(monitor: Monitor) -> list[Leak]:
         monitor.notice_lost_contexts()
         blocks = [block for block in ledger.live_blocks() if block.kind != "global"]
         leaks = [Leak("allocation", b.usable.start, b.usable.nbytes, str(b.made)) for b in blocks]
-        leaks += (Leak("module", m.handle, 0, str(m.made)) for m in ledger.modules.values() if not m.unloaded)
+        modules = (m for m in ledger.modules.values() if not (m.unloaded or m.is_meant_to_stay))
+        leaks += (Leak("module", module.handle, 0, str(module.made)) for module in modules)
         leaks += (
             Leak("context", c.handle, 0, str(place)) for c in ledger.contexts.values() for place in c.retains
         )

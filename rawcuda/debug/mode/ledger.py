@@ -79,6 +79,7 @@ class ModuleRecord:
     rewritten: RewrittenModule | None = None
     slots_address: int = 0
     unloaded: Place | None = None
+    is_meant_to_stay: bool = False  # It stands in for another library's module, and so is no leak.
     globals: dict[int, Block] = field(default_factory=dict)
     functions: set[int] = field(default_factory=set)
 

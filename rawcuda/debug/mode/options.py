@@ -24,6 +24,7 @@ class Options(NamedTuple):
     launch_wait_ms: int = 5000
     leak_report: bool = True
     trace: bool = False
+    cupti: bool = True
 
     @classmethod
     def checked(cls, given: Mapping[str, object]) -> Options:

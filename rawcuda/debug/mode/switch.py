@@ -38,6 +38,7 @@ def enable(**options: int) -> None:
     launch_wait_ms=5000: wait this long for each launch. A later wait reports the mistakes of a slower one.
     leak_report=True: at exit, print what was never closed.
     trace=False: print each driver call. The calls always go to the logger "rawcuda.driver".
+    cupti=True: under `rawcuda debug` and the pytest plugin, keep a history of other libraries' driver calls.
     """
     wanted = Options.checked(options)
     named = [api for api in loader.loaded() if loader.name_of(api)]

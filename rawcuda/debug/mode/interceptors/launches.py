@@ -21,14 +21,14 @@ from rawcuda.debug.mode.monitor import Monitor
 @intercepts("cuLaunchKernelEx")
 def _launch_ex(monitor: Monitor, real: Real, config: Any, function: int, table: Any, extra: Any) -> int:
     launch = partial(real, config, function, table, extra)
-    return (
-        _launch(monitor, launch, function, config[0].hStream.value or 0, table, extra) if config else launch()
-    )
+    if not config:
+        return launch()
+    return launch_kernel(monitor, launch, function, config[0].hStream.value or 0, table, extra)
 
 
 @intercepts("cuLaunchKernel", "cuLaunchCooperativeKernel")
 def _launch_plain(monitor: Monitor, real: Real, function: int, *rest: Any) -> int:
-    return _launch(monitor, partial(real, function, *rest), function, *rest[7:])
+    return launch_kernel(monitor, partial(real, function, *rest), function, *rest[7:])
 
 
 @intercepts("cuGraphLaunch")
@@ -49,9 +49,10 @@ def _launch_graph(monitor: Monitor, real: Real, graph: int, stream: int) -> int:
     return status
 
 
-def _launch(
+def launch_kernel(
     monitor: Monitor, launch: Callable[[], int], function: int, stream: int, table: Any, extra: Any = None
 ) -> int:
+    """Call `launch`, which queues a function with the arguments in `table` or `extra`, and check it."""
     monitor.notice_lost_contexts()
     kernel = monitor.ledger.kernels.get(function)
     if kernel and kernel.module.unloaded:

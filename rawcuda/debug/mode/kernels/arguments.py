@@ -58,7 +58,7 @@ class ArgumentNotes:
         found = {}
         for index, value in enumerate(arguments):
             if index in regions:
-                found[index] = self._of_array(index, value, regions[index])
+                found[index] = self.bounds_of_array(f"argument {index + 1}", value, regions[index])
             elif isinstance(value, Buffer):
                 found[index] = self._of_buffer(index, value)
         self.expect(table, {index: bounds for index, bounds in found.items() if bounds})
@@ -95,8 +95,9 @@ class ArgumentNotes:
         places = enumerate(kernel.parameters) if noted and noted_table == table_address else ()
         return KernelCall(kernel, words, {at: noted[i] for i, (at, _) in places if i in noted}, here())
 
-    def _of_array(self, index: int, array: object, region: Region) -> Bounds | None:
-        name, storage = f"argument {index + 1}, {label_of_array(array)}", self._storage(array, region)
+    def bounds_of_array(self, name: str, array: object, region: Region) -> Bounds | None:
+        """Return the bounds of another library's array, or None if it has none. `name` is the argument's."""
+        name, storage = f"{name}, {label_of_array(array)}", self._storage(array, region)
         if self._exact_views:
             return self._located(Bounds.of_view(region, name))
         return (

@@ -11,6 +11,7 @@ from rawcuda.debug.mode.kernels.bounds import Bounds
 from rawcuda.debug.mode.kernels.run import Run
 from rawcuda.debug.mode.ledger import KernelRecord, Ledger
 from rawcuda.debug.mode.places import here
+from rawcuda.debug.mode.tally import TALLY
 from rawcuda.errors import CudaError, KernelError, KernelErrorKind
 from rawcuda.raw.failures import status_name
 from rawcuda.raw.kernel_checks import AccessKind, BadAccess
@@ -135,5 +136,6 @@ def _launch_notes(run: Run, kernel: str | None = None) -> list[str]:
 
 
 def _error(kind: KernelErrorKind, headline: str, notes: list[str], status: int | None = None) -> KernelError:
+    TALLY.add_mistake()
     status = status or _STATUSES.get(kind, raw.CUDA_ERROR_LAUNCH_FAILED)
     return KernelError("\n  ".join([headline, *notes]), status, status_name(status), kind)

@@ -18,6 +18,7 @@ from rawcuda.debug.mode.ledger import ContextRecord, Ledger
 from rawcuda.debug.mode.options import Options
 from rawcuda.debug.mode.ordering.stream_races import StreamRaces
 from rawcuda.debug.mode.places import here
+from rawcuda.debug.mode.tally import TALLY
 from rawcuda.errors import CudaError, KernelError, WaitTimeoutError
 from rawcuda.raw.calls import reason_in_log
 from rawcuda.raw.failures import STICKY
@@ -99,6 +100,8 @@ class Runner:
                 status = launch()
             finally:
                 cu.unchecked.cuEventRecord(self._done, stream)
+            if not status:
+                self._count(calls)
             if status and not overdue:
                 self.checker.run = None
             elif not overdue:
@@ -126,6 +129,13 @@ class Runner:
         """Say what is running, or return "". `from_driver` is what the driver itself says, if anything."""
         run = self.checker.run
         return f"{from_driver or f'{run.what} is running'}; it was launched at {run.place}" if run else ""
+
+    def _count(self, calls: Sequence[KernelCall]) -> None:
+        reason = (
+            "there is no PTX that can be checked" if self._options.check_kernels else "check_kernels is off"
+        )
+        for call in calls:
+            TALLY.add_launch(call.kernel.symbol, "" if call.kernel.module.is_checked else reason)
 
     def _finish(self, run: Run, timeout: float) -> None:
         """Wait for a run and report on it. If it does not end in time, leave it overdue."""
