@@ -58,6 +58,13 @@ def test_where_a_pointer_came_from(code, origin):
     assert (bounds.word.parameter.name if isinstance(bounds, FromParameter) else None) == origin
 
 
+def test_an_address_in_part_of_a_vector_register_is_checked_after_it_is_loaded():
+    module = rewritten(
+        HEADER + KERNEL.format(".reg .v2 .u64 w; ld.global.v2.u64 w, [a]; st.global.u32 [w.y], 1;")
+    )
+    assert module.image().count(b"_checked:") == 2
+
+
 pointers, offsets = st.sampled_from(["q0", "q1", "q2"]), st.sampled_from([-8, -4, 0, 2, 4, 8, 12, 28, 32, 40])
 guards = st.sampled_from(["", "", "@p ", "@!p "])
 instructions = st.one_of(

@@ -44,7 +44,7 @@ GLOBAL_GAP = 1024
 _CONSTANT_BYTES, _MAX_SLOTS = 64 << 10, 256
 # A thread remembers this many results of searches for reads, and as many for writes. Each takes four
 # registers.
-_MAX_CACHES = 2
+_MAX_CACHES = 4
 # Blocks from these functions would not be known as such, and could be taken for freed ones.
 _OTHER_ALLOCATORS = ("__nv_aligned_device_malloc", "cudaMalloc", "__cudaCDP2Malloc")
 
@@ -160,7 +160,7 @@ class RewrittenModule:
     def _add_checks(self, function: Function, scope: Scope) -> None:
         body = body_of(function)
         code = list(instructions_in(body, scope))
-        origins, caches = Origins(function, code), dict[tuple[Origin, bool], str]()
+        origins, caches = Origins(function, code), {kind: dict[Origin, str]() for kind in ("read", "write")}
 
         def sites_of(instruction: Instruction, scope: Scope) -> list[Site]:
             sites = []
@@ -170,7 +170,7 @@ class RewrittenModule:
             return sites
 
         segments = list(segments_of(body, scope, sites_of))
-        for cache_name in sorted(set(caches.values())):
+        for cache_name in sorted({name for of_kind in caches.values() for name in of_kind.values()}):
             low, high = f"{cache_name}_low", f"{cache_name}_high"
             self._insert(
                 body_start(function) + 1, f" .reg .b64 {low}, {high}; mov.u64 {low}, 0; mov.u64 {high}, 0;"
@@ -187,7 +187,7 @@ class RewrittenModule:
         access: Access,
         origin: Origin,
         scope: Scope,
-        caches: dict[tuple[Origin, bool], str],
+        caches: dict[str, dict[Origin, str]],
     ) -> Bounds | None:
         """Return what an access is checked against, or None if it cannot be checked."""
         space = access.space.removesuffix("::cluster")
@@ -209,23 +209,16 @@ class RewrittenModule:
             if origin.offset not in slots:
                 slots[origin.offset] = next(self._slot_numbers) % _MAX_SLOTS
             return FromParameter(origin, slots[origin.offset])
-        if (key := (origin, access.writes)) not in caches:
-            caches[key] = f"{PREFIX}_{'write' if access.writes else 'read'}{len(caches) % _MAX_CACHES}"
-        return FromSearch(caches[key])
+        of_kind = caches[kind := "write" if access.writes else "read"]
+        return FromSearch(of_kind.setdefault(origin, f"{PREFIX}_{kind}{len(of_kind) % _MAX_CACHES}"))
 
     def _is_always_inside(self, access: Access, variable: Variable) -> bool:
         """Return whether an access names a fixed, legal place in a variable, and so needs no check."""
         base, offset, _ = access.address
-        if (
-            base != variable.name
-            or access.rows
-            or not isinstance(access.nbytes, int)
-            or is_dynamic_shared(variable)
-        ):
-            return False
-        if (access.writes and variable.space == "const") or (
-            self._facts.records_footprint and access.is_wide
-        ):
+        is_fixed = base == variable.name and not (access.rows or is_dynamic_shared(variable))
+        is_forbidden = access.writes and variable.space == "const"
+        is_recorded = self._facts.records_footprint and access.is_wide
+        if not (is_fixed and isinstance(access.nbytes, int)) or is_forbidden or is_recorded:
             return False
         is_aligned = offset % access.alignment == 0 and variable.alignment % access.alignment == 0
         return is_aligned and 0 <= offset <= (variable.nbytes or 0) - access.nbytes

@@ -85,7 +85,10 @@ class _Builder:
         for access in (site.access for site in sites if site.access):
             further = [access.nbytes, access.source_size, access.rows and access.rows.stride]
             needed |= {access.address.base or "", *(o.name for o in further if isinstance(o, Name))}
-        return not needed & self._late and len(self._pointers | self._pointers_of(sites)) <= _MAX_POINTERS
+        return (
+            not any(map(self._is_late, needed))
+            and len(self._pointers | self._pointers_of(sites)) <= _MAX_POINTERS
+        )
 
     def take(self, instruction: Instruction, sites: list[Site], *, is_inner: bool = False) -> None:
         written, steps = destinations(instruction), self._segment.steps
@@ -94,7 +97,7 @@ class _Builder:
         if sites or steps:
             is_pure = not is_inner and self._is_pure(instruction)
             steps.append(Step(instruction, sites, is_pure))
-            (self._late.difference_update if is_pure else self._late.update)(written)
+            (self._late.difference_update if is_pure else self._late.update)(map(_register_of, written))
             self._pointers |= self._pointers_of(sites)
         self._update_sums(written, None if is_inner else constant_sum(instruction, self._scope))
 
@@ -104,6 +107,9 @@ class _Builder:
         while segment.steps and not segment.steps[-1].sites:
             segment.steps.pop()
         return [segment] if segment.steps else []
+
+    def _is_late(self, name: str) -> bool:
+        return _register_of(name) in self._late
 
     def _pointers_of(self, sites: list[Site]) -> set[str]:
         bases = (site.access.address.base or "" for site in sites if site.access)
@@ -128,8 +134,13 @@ class _Builder:
             return False
         target, *inputs = names_in(operands)
         return (self._scope.register_type(target) or "f")[0] != "f" and not any(
-            name in self._late or name.startswith(_CHANGING_REGISTERS) for name in inputs
+            self._is_late(name) or name.startswith(_CHANGING_REGISTERS) for name in inputs
         )
+
+
+def _register_of(name: str) -> str:
+    """Return `v` for `v.x`, which is a part of that vector register."""
+    return name.partition(".")[0]
 
 
 def _is_arithmetic(block: Block) -> bool:
