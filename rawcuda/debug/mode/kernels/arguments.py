@@ -5,12 +5,14 @@ from __future__ import annotations
 import ctypes
 import itertools
 import threading
+import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from functools import partial
+from typing import Any, NamedTuple, cast
 
 from rawcuda import raw
 from rawcuda.core.buffer import Buffer
-from rawcuda.core.extension import label_of, region_of, resource_of
+from rawcuda.core.extension import Allocation, label_of, region_of, resource_of
 from rawcuda.core.types.layout import Region
 from rawcuda.debug.foreign_arrays import label_of_array, region_of_array, storage_of, storage_owner
 from rawcuda.debug.inventory import without_parentheses
@@ -28,6 +30,11 @@ class KernelCall(NamedTuple):
     words: dict[int, int]  # Any of these 8-byte words may be a pointer.
     bounds: dict[int, Bounds]  # The ledger gives the bounds of the other pointers, each time the kernel runs.
     place: Place
+
+    def bounds_at(self, offset: int) -> Bounds | None:
+        """Return the noted bounds of one pointer, as they are now."""
+        noted = self.bounds.get(offset)
+        return (noted.after_growth() or noted) if noted and noted.after_growth else noted
 
 
 class ArgumentNotes:
@@ -116,6 +123,9 @@ class ArgumentNotes:
         storage = self._storage(owner[-1] if isinstance(owner, tuple) and owner else owner, region)
         if self._exact_views:
             bounds = Bounds.of_view(region, f"argument {index + 1}, {without_parentheses(label_of(buffer))}")
+            if memory.source.kind == "reserved" and region.layout.nbytes == memory.nbytes:
+                whole = cast(Allocation, memory.parent)
+                bounds.after_growth = partial(self._grown, index, weakref.ref(whole), whole.nbytes)
         elif memory.source.kind == "reserved":  # It may grow before a graph runs the kernel.
             return None
         elif storage:
@@ -128,6 +138,13 @@ class ArgumentNotes:
             return None
         bounds.is_writable, bounds.made, bounds.block = not memory.read_only, memory.made_at, block
         return bounds
+
+    def _grown(self, index: int, reservation: weakref.ref[Allocation], earlier_bytes: int) -> Bounds | None:
+        """Return the bounds of a reservation's present rows, if it has grown past an earlier size."""
+        if (rows := reservation()) is None or rows.closed_reason or rows.nbytes <= earlier_bytes:
+            return None
+        label = f"argument {index + 1}, a reservation that has grown to {rows.layout}"
+        return self._located(Bounds(rows.address, rows.nbytes, label, made=rows.made_at))
 
     def _storage(self, array: object, region: Region) -> Span | None:
         storage = None if array is None else storage_of(array)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -33,6 +34,8 @@ class Bounds(Span):
     # These are for an object that has no block.
     made: object = None
     was_freed: bool = False
+    # A reservation may grow before a graph runs the kernel. This then gives the bounds of its present rows.
+    after_growth: Callable[[], Bounds | None] | None = None
 
     @classmethod
     def of_block(cls, block: Block) -> Bounds:

@@ -41,7 +41,7 @@ class Run:
             slots = module.rewritten.slots.get(call.kernel.symbol, ()) if module.rewritten else call.words
             may_search = not module.rewritten or module.rewritten.reaches_beyond_arguments
             for offset, word in call.words.items() if module.is_checked else ():
-                bounds = call.bounds.get(offset)
+                bounds = call.bounds_at(offset)
                 if may_search or not bounds:  # A search needs the whole allocation around an array too.
                     found = self.access_map.follow(cu, word, offset in slots)
                     bounds = bounds or found
