@@ -97,7 +97,7 @@ def _sleep_until(state: ContextState, event: int, flags: int) -> None:
             cu.cuEventSynchronize(relayed)
         elif flags == UNTIMED:
             cu.cuEventSynchronize(event)
-        # A kernel's fault can end that wait with success. Only a query of the event itself reports the fault.
+        # That wait may have been for another stream's event, so the event itself is asked about a fault.
         poll_until_done(cu, "cuEventQuery", [event], None)
 
 
