@@ -57,7 +57,7 @@ typedef struct {
 /* Maps the named entry and fills in `entry`. `access` is RAWCUDA_WRITABLE or RAWCUDA_READ_ONLY.
  * Returns 0 on success. On failure it returns -1 and sets `entry->error`, and there is nothing to detach.
  * A writable attachment makes the memory writable in the whole process, until the last attachment ends. If it was
- * attached read-only so far, this waits for the device, and no other thread may use the memory during the call. */
+ * read-only so far, this waits for the device, and fails unless this thread made all its attachments. */
 static inline int rawcuda_attach(rawcuda_entry* entry, const char* name, int access);
 
 /* Does the same for one tensor of a model, which is an entry that was made from a mapping or a safetensors file. */
@@ -82,7 +82,8 @@ enum { RAWCUDA_SLOTS_ = 1 << 17, RAWCUDA_BYTES_PER_SLOT_ = 64 << 20 };
 struct rawcuda_slot_ {
     uint64_t generation;
     uint32_t attachments, is_writable;
-    uint64_t is_locked, unused;
+    uint64_t thread; /* This is the thread that made all the attachments, or 0 if several did. */
+    uint64_t is_locked;
 };
 
 static inline int rawcuda_fail_(rawcuda_entry* entry, const char* what, const char* why) {
@@ -406,9 +407,18 @@ static inline void rawcuda_unlock_(struct rawcuda_slot_* slot) {
     __atomic_store_n(&slot->is_locked, 0, __ATOMIC_RELEASE);
 }
 
+/* Makes a read-only mapping writable. Any use of the memory at that moment would ruin the context. Returns 0 or -1. */
+static inline int rawcuda_make_writable_(rawcuda_entry* entry, int is_only_thread) {
+    if (!is_only_thread)
+        return rawcuda_fail_(entry, "another thread has the entry attached read-only",
+                             "detach it there, or make the first attachment writable");
+    return rawcuda_check_(entry, "cuCtxSynchronize", cuCtxSynchronize()) ? -1 : rawcuda_set_access_(entry);
+}
+
 /* Counts an attachment, and maps the entry if it is the first. A context must be current. Returns 0 or -1. */
 static inline int rawcuda_join_(rawcuda_entry* entry, uint64_t generation, int descriptor) {
     uint64_t number = (entry->address_ - RAWCUDA_FIRST_ENTRY_ADDRESS_) / RAWCUDA_BYTES_PER_SLOT_;
+    uint64_t thread = (uintptr_t)&errno; /* Each thread has one errno, which all libraries share. */
     int status = 0;
     struct rawcuda_slot_* slot = rawcuda_table_();
 
@@ -419,11 +429,12 @@ static inline int rawcuda_join_(rawcuda_entry* entry, uint64_t generation, int d
         status = rawcuda_map_(entry, descriptor);
     else if (slot->generation != generation)
         status = rawcuda_fail_(entry, "the entry's address is taken in this process", "another keeper's entry has it");
-    else if (entry->is_writer_ && !slot->is_writable) /* The memory cannot be used while its access changes. */
-        status = rawcuda_check_(entry, "cuCtxSynchronize", cuCtxSynchronize()) ? -1 : rawcuda_set_access_(entry);
+    else if (entry->is_writer_ && !slot->is_writable)
+        status = rawcuda_make_writable_(entry, slot->thread == thread);
     if (!status) {
         slot->generation = generation;
         slot->is_writable = entry->is_writer_ || (slot->attachments && slot->is_writable);
+        slot->thread = !slot->attachments || slot->thread == thread ? thread : 0;
         slot->attachments += 1;
         entry->slot_ = slot;
     }

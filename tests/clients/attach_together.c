@@ -38,16 +38,24 @@ static void attach_on_threads(int readers) {
     for (int i = 0; i < 4; ++i) pthread_join(threads[i], NULL);
 }
 
+static void* fail_to_attach_writable(void* entry) {
+    expect(rawcuda_attach(entry, name, RAWCUDA_WRITABLE) && strstr(((rawcuda_entry*)entry)->error, "another thread"));
+    return NULL;
+}
+
 int main(int argc, char** argv) {
     static rawcuda_entry reader, writer;
+    pthread_t other;
     float minus_one = -1;
 
     name = argv[argc - 1];
     attach_on_threads(4);
     attach_on_threads(0);
 
-    /* A writer that comes second can write, and the first attachment can go before it. */
+    /* A writer can come second only on the reader's thread, and the first attachment can go before it. */
     attach(&reader, RAWCUDA_READ_ONLY);
+    pthread_create(&other, NULL, fail_to_attach_writable, &writer);
+    pthread_join(other, NULL);
     attach(&writer, RAWCUDA_WRITABLE);
     expect(reader.data == writer.data);
     rawcuda_detach(&reader);
