@@ -154,8 +154,13 @@ class RewrittenModule:
 
     def _limit_registers(self, kernel: Function, limits: KernelLimits) -> None:
         """Stop the compiler from using so many registers that a block which fitted before no longer does."""
-        if not {"maxntid", "reqntid", "maxnreg"} & kernel.directives.keys():
-            self._insert(body_start(kernel), f".maxntid {limits.max_threads} ")
+        if {"maxntid", "reqntid", "maxnreg"} & kernel.directives.keys():
+            return
+        # Given a block size, the compiler spills to reach 32 registers, at which a multiprocessor is full.
+        # That pays unless the kernel's own code needs nearly all of them. With 64, the largest block still
+        # fits.
+        is_tight = limits.registers in range(25, 33)
+        self._insert(body_start(kernel), ".maxnreg 64 " if is_tight else f".maxntid {limits.max_threads} ")
 
     def _add_checks(self, function: Function, scope: Scope) -> None:
         body = body_of(function)
