@@ -37,10 +37,10 @@ __global__ void bulk(char* out, const char* in, int in_bytes, int out_bytes) {
 
 
 @pytest.fixture(autouse=True)
-def _no_context_left_current(driver):
-    """PyTorch and CuPy make their context current, which other tests do not expect."""
-    yield
-    rawcuda.raw.load(driver).cuCtxSetCurrent(None)
+def _current_context(driver):
+    """PyTorch and CuPy need their context to stay current, and other tests expect none to be."""
+    with rawcuda.shared_context().activate():
+        yield
 
 
 def nvcc(source, *options):
