@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from collections.abc import Callable
 from ctypes import byref, c_int, c_void_p
+from typing import Any
 
 from rawcuda import raw
 from rawcuda.raw.calls import bare, error_for
@@ -48,6 +50,14 @@ class FastCalls:
     def restore_capture_mode(self, previous: object) -> None:
         if previous is not None:
             self.exchange_capture_mode(previous)
+
+    def relaxed(self, function: Callable[[Any], int], argument: object) -> int:
+        """Make one call in relaxed capture mode."""
+        mode = self.relax_capture_mode()
+        try:
+            return function(argument)
+        finally:
+            self.restore_capture_mode(mode)
 
     def is_capturing(self, stream: int) -> bool:
         """Return whether a stream is being captured, in which case it must not be queried or waited for.

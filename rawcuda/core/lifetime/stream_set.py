@@ -75,7 +75,7 @@ class StreamSet:
         capture mode, and have made the context current.
         """
         with self.lock:
-            if self.captures or any(True for _ in self.running()):
+            if self.captures or (self.busy and any(True for _ in self.running())):
                 return False
         if self.in_flight.pending:
             self.in_flight.reap()
@@ -84,7 +84,7 @@ class StreamSet:
     def is_own_stream_alone_and_idle(self) -> bool:
         """Return whether the context's own stream is idle, and no other stream can have work.
 
-        Unlike `is_idle`, this needs no current context.
+        Unlike `is_idle`, this needs neither a current context nor relaxed capture mode.
         """
         with self.lock:
             if self.captures or self.in_flight.pending:
@@ -93,7 +93,7 @@ class StreamSet:
                 return True
             if len(self.busy) > 1 or self.own not in self.busy or self._calls.is_capturing(self.own):
                 return False
-            return not self._is_running(self.own)
+            return not self._calls.relaxed(self._is_running, self.own)
 
     def close(self) -> None:
         self.in_flight.close()

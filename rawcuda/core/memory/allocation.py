@@ -47,7 +47,9 @@ class Allocation(Resource):
         state, traits = parent.state, traits_of(layout)
         self.address, self.layout, self.source, self.read_only = address, layout, source, read_only
         self.type_key = type_key_for(state, address, layout.dtype, traits.is_addressable_by_pointer)
-        entry = AddressRange(address, traits.padded_nbytes, weakref.ref(self), source.is_owned)
+        entry = source.last_entry or AddressRange(
+            address, traits.padded_nbytes, weakref.ref(self), source.is_owned
+        )
         action = FreeAction(state, entry, source)
         super().__init__(
             parent,
@@ -57,7 +59,10 @@ class Allocation(Resource):
             needs=source.owner,
             nbytes=entry.nbytes,
         )
-        state.addresses.add(entry)
+        if source.last_entry:
+            entry.allocation = weakref.ref(self)
+        else:
+            state.addresses.add(entry)
 
     @property
     def label(self) -> str:

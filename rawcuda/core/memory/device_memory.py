@@ -89,7 +89,7 @@ def reuse_freed_block(state: ContextState, nbytes: int) -> DeviceMemory | None:
         if not (source.is_reusable and release.nbytes == nbytes and state.streams.is_idle()):
             return None
         release.action = release.needs = None
-        state.addresses.discard(action.entry)
+        source.last_entry = action.entry
         del state.unreleased[id(release)]
         return source
     finally:

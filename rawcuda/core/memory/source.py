@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from rawcuda import raw
+from rawcuda.core.lifetime.address_map import AddressRange
 from rawcuda.core.lifetime.context_state import ContextState
 from rawcuda.core.lifetime.lease import ReleaseOrder
 from rawcuda.raw.calls import succeeds
@@ -22,6 +23,9 @@ class MemorySource:
     is_owned = False  # rawcuda frees it, and no other owned memory overlaps it.
     is_part_of_parent = False  # It is freed only with its parent, as a global is with its module.
     supports_ipc = False
+    # If the memory was taken over from a dropped allocation of the same size, this is that one's entry in the
+    # address map. The next allocation takes the entry over too.
+    last_entry: AddressRange[Any] | None = None
     owner: object = None  # This is someone else's object, which must stay alive until the release.
     host_address: int | None = None  # This is where its first byte is on the host, if the host can use it.
 

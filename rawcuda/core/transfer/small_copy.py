@@ -38,17 +38,12 @@ def try_write(allocation: Allocation, address: int, layout: Layout, array: objec
         and array.dtype == layout.dtype
         and is_small_and_plain(array)
         and state.is_alive()
+        and state.streams.is_own_stream_alone_and_idle()
     ):
         return False
-    calls, streams = state.calls, state.streams
-    mode = calls.relax_capture_mode()
-    try:
-        if not streams.is_own_stream_alone_and_idle():
-            return False
-        source = start_upload(state, address, array)
-        return source is not None and not calls.synchronize_stream(streams.own_param)
-    finally:
-        calls.restore_capture_mode(mode)
+    # An asynchronous copy disturbs no capture, so the mode is changed only while the bytes are on their way.
+    source, calls = start_upload(state, address, array), state.calls
+    return source is not None and not calls.relaxed(calls.synchronize_stream, state.streams.own_param)
 
 
 def start_upload(state: ContextState, address: int, array: Array) -> object | None:
@@ -73,25 +68,15 @@ def try_read(allocation: Allocation, address: int, layout: Layout) -> Array | No
         and 0 not in strides
         and dtype.names is None
         and state.is_alive()
+        and state.streams.is_own_stream_alone_and_idle()
     ):
         return None
-    array = np.empty(shape, dtype)
-    if array.strides != strides:
+    array, calls, stream = np.empty(shape, dtype), state.calls, state.streams.own_param
+    if array.strides != strides or calls.copy_to_host(
+        _start_of(array), as_param(address), as_param(nbytes), stream
+    ):
         return None
-    calls, streams = state.calls, state.streams
-    mode = calls.relax_capture_mode()
-    try:
-        if (
-            streams.is_own_stream_alone_and_idle()
-            and not calls.copy_to_host(
-                _start_of(array), as_param(address), as_param(nbytes), streams.own_param
-            )
-            and not calls.synchronize_stream(streams.own_param)
-        ):
-            return array
-        return None
-    finally:
-        calls.restore_capture_mode(mode)
+    return None if calls.relaxed(calls.synchronize_stream, stream) else array
 
 
 def _start_of(array: Array) -> object:
