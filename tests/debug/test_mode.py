@@ -1,5 +1,6 @@
 """The ledger, the leak report, the trace, and the ways to turn it all on."""
 
+import contextlib
 import ctypes
 import json
 import logging
@@ -207,3 +208,18 @@ def test_the_pytest_plugin(tmp_path):
     printed = run("--rawcuda-leaks", "-k", "not inert")
     assert "never closed:\n  1 allocation (9 bytes) made at test_it.py:15\n" in printed
     assert "2 passed, 1 deselected, 1 error in" in printed
+
+
+def test_what_was_closed_by_an_error_is_no_leak():
+    debugger = Debugger(CpuDriver(), races=True)
+    with contextlib.suppress(ZeroDivisionError), rawcuda.Context(driver=debugger) as ctx:
+        ctx.alloc(4, np.int32).fill(1)
+        raise ZeroDivisionError
+    assert rawcuda.debug.leaks(driver=debugger) == []
+
+
+def test_a_mistake_that_nothing_waited_for_is_reported_at_exit():
+    script = "import rawcuda; c = rawcuda.Context(); x, host = c.alloc(1, 'i4'), c.pinned(1, 'i4')"
+    script += "; host[0] = 1; x.write_async(host); host[0] = 2"
+    done = python("-c", script, RAWCUDA_DRIVER="cpu", RAWCUDA_DEBUG="races")
+    assert done.stderr.startswith("rawcuda: the host changed pinned memory")

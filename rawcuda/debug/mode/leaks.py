@@ -2,19 +2,32 @@
 
 from __future__ import annotations
 
+import contextlib
 import gc
 from collections import defaultdict
 from collections.abc import Iterable
 from typing import NamedTuple
 
 from rawcuda.context import shared_contexts
-from rawcuda.core.extension import Allocation, LoadedModule, Resource, collect, resource_of, staging_addresses
+from rawcuda.core.extension import (
+    Allocation,
+    ContextState,
+    LoadedModule,
+    Resource,
+    collect,
+    resource_of,
+    staging_addresses,
+    wait_for_our_work,
+)
 from rawcuda.debug import inventory
 from rawcuda.debug.mode.monitor import Monitor, monitor_of
+from rawcuda.errors import ClosedError, WaitTimeoutError
 from rawcuda.raw import loader
+from rawcuda.raw.calls import has_faulted
 from rawcuda.text import counted
 
 _MAX_LINES = 20
+_WAIT_TIMEOUT_SECONDS = 1
 
 
 class Leak(NamedTuple):
@@ -33,10 +46,19 @@ class Leak(NamedTuple):
         return summary([self])[0]
 
 
+def finish_queued_work(monitor: Monitor) -> None:
+    """Wait briefly for rawcuda's work, so that what has been closed is really released."""
+    gc.collect()
+    for state in _states_of(monitor):
+        if not (state.streams.captures or has_faulted(state.cu)):
+            with contextlib.suppress(ClosedError, WaitTimeoutError), state.activated():
+                wait_for_our_work(state, _WAIT_TIMEOUT_SECONDS)
+    collect()
+
+
 def find_leaks(monitor: Monitor) -> list[Leak]:
     """Return what is open, apart from the shared contexts and all that is resident."""
-    gc.collect()
-    collect()
+    finish_queued_work(monitor)
     ledger = monitor.ledger
     with ledger.lock:
         monitor.notice_lost_contexts()
@@ -48,7 +70,7 @@ def find_leaks(monitor: Monitor) -> list[Leak]:
             Leak("context", c.handle, 0, str(place)) for c in ledger.contexts.values() for place in c.retains
         )
     meant_to_stay = {resource_of(context).state.handle for context in shared_contexts()}
-    for state in inventory.states_of(api for api in loader.loaded() if monitor_of(api) is monitor):
+    for state in _states_of(monitor):
         meant_to_stay.update(staging_addresses(state))
         meant_to_stay |= _handles_reached_from(map(resource_of, state.resident.copy().values()))
     return [leak for leak in leaks if leak.handle not in meant_to_stay]
@@ -66,6 +88,10 @@ def summary(leaks: list[Leak]) -> list[str]:
     if len(groups) > _MAX_LINES:
         lines.append(f"and those of {counted(len(groups) - _MAX_LINES, 'more place')}")
     return lines
+
+
+def _states_of(monitor: Monitor) -> list[ContextState]:
+    return inventory.states_of(api for api in loader.loaded() if monitor_of(api) is monitor)
 
 
 def _handles_reached_from(roots: Iterable[Resource]) -> set[int]:

@@ -12,11 +12,11 @@ from rawcuda import raw
 from rawcuda.core.extension import STATES
 from rawcuda.core.types.location import exact_address
 from rawcuda.debug.mode.debugger import LOG, Debugger
-from rawcuda.debug.mode.leaks import Leak, find_leaks, summary
+from rawcuda.debug.mode.leaks import Leak, find_leaks, finish_queued_work, summary
 from rawcuda.debug.mode.ledger import Grant
 from rawcuda.debug.mode.monitor import Monitor, monitor_of
 from rawcuda.debug.mode.options import Options
-from rawcuda.errors import ArgumentError, DriverError, KernelError
+from rawcuda.errors import ArgumentError, CudaError, DriverError
 from rawcuda.raw import loader
 from rawcuda.raw.calls import has_faulted
 from rawcuda.spans import BEYOND_ANY_MEMORY
@@ -101,7 +101,9 @@ def _report_at_exit(debugger: Debugger) -> None:
         return
     try:
         monitor.raise_late_reports()
-    except KernelError as error:
+        finish_queued_work(monitor)
+    except CudaError as error:  # The program never waited for the work that this is about.
         print(f"rawcuda: {error}", file=sys.stderr)
+        return
     if monitor.options.leak_report and (found := find_leaks(monitor)):
         print("rawcuda: never closed:", *summary(found), sep="\n  ", file=sys.stderr)
