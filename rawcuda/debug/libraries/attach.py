@@ -22,7 +22,7 @@ from rawcuda.errors import UncheckedWarning
 # For each library's module, this has the name of its adapter and the words for the kernels that it checks.
 _ADAPTERS = {
     "triton": ("triton", "Triton's kernels"),
-    "torch": ("inductor", "The kernels of torch.compile"),
+    "torch": ("pytorch", "The kernels of torch.compile"),
     "cupy": ("cupy", "CuPy's kernels"),
     "cuda.core": ("cuda_core", "The kernels of cuda.core"),
 }
@@ -42,12 +42,12 @@ def attach(default_driver: str) -> None:
     was_attached, _default_driver = bool(_default_driver), default_driver
     if was_attached:
         return
-    for library in _ADAPTERS:
-        when_imported(library, partial(_load_adapter, library))
     if _driver_name() != "cpu":
         is_wanted = Options.from_text(os.environ["RAWCUDA_DEBUG"]).cupti
         if obstacle := cupti.start() if is_wanted else "the option cupti is off":
             TALLY.notes[f"Kernels that are built into a library were not counted, because {obstacle}"] = None
+    for library in _ADAPTERS:
+        when_imported(library, partial(_load_adapter, library))
 
 
 def _driver_name() -> str:

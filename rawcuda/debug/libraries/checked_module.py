@@ -8,6 +8,7 @@ import threading
 import warnings
 import weakref
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -28,6 +29,7 @@ from rawcuda.raw.failures import STICKY
 from rawcuda.text import counted
 
 IN_CAPTURE = "the launch was captured into a graph, which the library replays itself"
+_CACHE_FOLDER = "rawcuda-debug"
 # A program sets these on the library's own function, and a launch can depend on them.
 _COPIED_ATTRIBUTES = (
     raw.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES,
@@ -182,6 +184,14 @@ def refuse_capture(cu: raw.Api, stream: int) -> None:
     """Raise CannotCheckError if a stream is capturing. Nobody would read the checks of a replayed kernel."""
     if require_monitor(cu).calls.is_capturing(stream):
         raise CannotCheckError(IN_CAPTURE)
+
+
+def own_cache_folder(usual: str) -> str:
+    """Return the folder that a compiler's cache should use in debug mode, in place of its usual one.
+
+    Autotuners store their choices there. Those that were timed with checks must not reach an ordinary run.
+    """
+    return usual if _CACHE_FOLDER in Path(usual).parts else str(Path(usual, _CACHE_FOLDER))
 
 
 def require_monitor(cu: raw.Api) -> Monitor:

@@ -6,6 +6,7 @@ compile the source once more, to PTX, with CuPy's own compiler. CuPy then launch
 
 from __future__ import annotations
 
+from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from functools import partial
@@ -25,6 +26,8 @@ from rawcuda.debug.libraries.checked_module import (
     gpu_driver,
     refuse_capture,
 )
+from rawcuda.debug.libraries.history.allocators import MAX_EVENTS, Allocator, AllocatorEvent
+from rawcuda.debug.libraries.history.records import HISTORY
 from rawcuda.debug.libraries.source_lines import with_line_directive
 from rawcuda.debug.mode.places import Place, here
 from rawcuda.debug.mode.tally import TALLY
@@ -36,6 +39,27 @@ _HEADER_FOLDERS = ("cupy/_cccl/cub", "cupy/_cccl/thrust", "cupy/_cccl/libcudacxx
 
 def attach() -> None:
     cupy.RawKernel, cupy.RawModule = RawKernel, RawModule
+    if HISTORY.is_on:
+        # CuPy keeps its hooks for each thread, so this one sees only the thread that imported CuPy.
+        HISTORY.allocators["CuPy"] = Allocator(_PoolHook().__enter__().events_at)
+
+
+class _PoolHook(cupy.cuda.MemoryHook):  # type: ignore[misc]
+    """Records the arrays that CuPy's pool hands out and takes back."""
+
+    name = "rawcuda"
+
+    def __init__(self) -> None:
+        self._events = deque[AllocatorEvent](maxlen=MAX_EVENTS)
+
+    def malloc_postprocess(self, *, mem_ptr: int, size: int, **_: int) -> None:
+        self._events.append(AllocatorEvent(mem_ptr, size, False, here()))
+
+    def free_postprocess(self, *, mem_ptr: int, mem_size: int, **_: int) -> None:
+        self._events.append(AllocatorEvent(mem_ptr, mem_size, True, here()))
+
+    def events_at(self, address: int) -> list[AllocatorEvent]:
+        return [event for event in self._events.copy() if 0 <= address - event.start < event.nbytes]
 
 
 class _Code(NamedTuple):

@@ -20,9 +20,9 @@ from rawcuda.debug.libraries.checked_module import (
     CannotCheckError,
     CheckedModule,
     gpu_driver,
+    own_cache_folder,
     refuse_capture,
 )
-from rawcuda.debug.libraries.inductor import own_cache_folder
 from rawcuda.debug.mode.tally import TALLY
 from rawcuda.errors import ArgumentError, DriverError
 

@@ -53,7 +53,7 @@ def subscribe(cupti: Any) -> str:
     if status:
         return f"CUPTI did not start (status {status})"
     atexit.register(relay.stop)
-    HISTORY.catch_up = relay.flush
+    HISTORY.is_on, HISTORY.catch_up = True, relay.flush
     listener.functions.update(_functions(dict(_callback_names(cupti))))
     for number, function in listener.functions.items():
         relay.watch(number, _interest_in(function), function.parameter_bytes, function.pointee_bytes)

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from rawcuda.debug.libraries.history.allocators import Allocator, ArrayRecord, last_array
 from rawcuda.debug.libraries.history.calls import Call, Caller
 from rawcuda.ptx.names import source_name
 from rawcuda.spans import Span, SpanTable
@@ -86,7 +87,9 @@ class History:
     """
 
     def __init__(self) -> None:
+        self.is_on = False
         self.catch_up: Callable[[], None] = lambda: None
+        self.allocators: dict[str, Allocator] = {}  # The adapters add these, under their library's name.
         self.contexts: dict[int, ContextRecord] = {}
         self.handles: dict[int, HandleRecord] = {}
         self.launches = deque[LaunchRecord](maxlen=_MAX_LAUNCHES)
@@ -99,6 +102,11 @@ class History:
         self.catch_up()
         with self._lock:
             return self._allocations.overlapping(address - margin, 2 * margin + 1)
+
+    def array_at(self, allocation: AllocationRecord, address: int) -> ArrayRecord | None:
+        """Return the array that has or last had an address in an allocation, if its library says."""
+        allocator = self.allocators.get(library := allocation.made.library)
+        return last_array(allocator, library, address) if allocator else None
 
     def add_context(self, handle: int, caller: Caller) -> None:
         self.contexts[handle] = ContextRecord(caller)
@@ -131,6 +139,7 @@ class History:
             self._allocate(allocation)
             if context and is_owned:
                 context.allocations.add(allocation)
+            self._start_allocator(call.caller.library)
         elif name in _FREES:
             for allocation in self._allocations.overlapping(first, call.arguments.get("size", 1)):
                 self._free(allocation, f"freed {call.caller}")
@@ -138,6 +147,11 @@ class History:
             self.handles[first] = HandleRecord(call.caller, context)
         elif handle := self.handles.get(first):
             handle.destroyed = call.caller
+
+    def _start_allocator(self, library: str) -> None:
+        if (allocator := self.allocators.get(library)) and allocator.start:
+            self.allocators[library] = allocator._replace(start=None)
+            allocator.start()
 
     def _allocate(self, allocation: AllocationRecord) -> None:
         with self._lock:

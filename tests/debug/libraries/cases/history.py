@@ -10,7 +10,9 @@ import rawcuda
 from rawcuda import raw
 from rawcuda.debug.libraries import summary
 from rawcuda.debug.libraries.history import cupti
+from rawcuda.debug.libraries.history.allocators import Allocator, AllocatorEvent
 from rawcuda.debug.libraries.history.records import HISTORY
+from rawcuda.debug.mode.places import Place
 from tests.debug.libraries import fake_cupti
 from tests.debug.libraries.cases.support import line_marked
 
@@ -32,6 +34,22 @@ def test_explain_follows_an_address_through_its_lives():
     fake.allocate(address, 2000)  # second
     now, before = rawcuda.explain(address).text.split(". Before that")
     assert (line("second") in now, line("freed") in before) == (True, True)
+
+
+def test_explain_follows_an_array_inside_an_allocation(monkeypatch):
+    events, starts, address = [], [], 0x7A10_0000_0000
+    monkeypatch.setitem(HISTORY.allocators, "ctypes", Allocator(lambda _: events, lambda: starts.append(1)))
+    fake.allocate(address, 4096)
+    fake.allocate(address + 4096, 4096)
+    assert (rawcuda.explain(address).nbytes, starts) == (4096, [1])
+    for is_free, nbytes, expected in [
+        (True, 512, ("freed", 512, "which was freed at a.py:0. It is")),
+        (False, 100, ("device", 100, "which was allocated at a.py:1. It is")),
+        (True, 512, ("freed", 100, "which was allocated at a.py:1 and freed at a.py:2. It is")),
+    ]:
+        events.append(AllocatorEvent(address, nbytes, is_free, Place("a.py", len(events), "")))
+        found = rawcuda.explain(address)
+        assert (found.kind, found.nbytes, expected[2] in found.text) == (*expected[:2], True), found
 
 
 def test_pitched_and_mapped_memory():

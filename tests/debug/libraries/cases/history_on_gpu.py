@@ -43,6 +43,20 @@ def test_explain_names_the_library_and_the_lines():
     assert (found.kind, found.offset, line("emptied") in found.text) == ("freed", 8, True), found
 
 
+@pytest.mark.parametrize("make", [partial(torch.empty, device="cuda"), partial(cupy.empty, dtype="f")])
+def test_explain_follows_an_array_inside_its_allocators_block(make):
+    make(1 << 16)
+    HISTORY.catch_up()
+    x = make(1000)  # array
+    address = rawcuda.explain(x).address
+    found = rawcuda.explain(address + 8)
+    assert (found.kind, found.offset, f"{line('array')}. It is" in found.text) == ("device", 8, True), found
+    del x  # deleted
+    found = rawcuda.explain(address)
+    assert (found.kind, f"{line('array')} and freed at" in found.text) == ("freed", True), found
+    assert (found.nbytes, line("deleted") in found.text) == (4000, True), found
+
+
 def test_a_stale_pointer(says):
     address = runtime.malloc(32 << 20)  # malloc
     runtime.free(address)  # free
