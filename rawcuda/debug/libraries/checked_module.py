@@ -117,7 +117,8 @@ class CheckedModule:
             ctypes.create_string_buffer(argument.data[:size], size)
             for argument, size in zip(arguments, sizes, strict=False)
         ]
-        table = (ctypes.c_void_p * len(values))(*map(ctypes.addressof, values))
+        addresses = (ctypes.c_void_p * len(values))(*map(ctypes.addressof, values))
+        table = ctypes.cast(addresses, ctypes.POINTER(ctypes.c_void_p))
 
         def launch() -> int:
             try:
@@ -215,4 +216,4 @@ def _expect_arrays(monitor: Monitor, table: Any, arguments: Sequence[Argument]) 
         index: monitor.arguments.bounds_of_array(f"argument {name}", array, region) if region else bounds
         for index, (name, _, array, region, bounds) in enumerate(arguments)
     }
-    monitor.arguments.expect(ctypes.addressof(table), {index: one for index, one in found.items() if one})
+    monitor.arguments.expect(ctypes.addressof(table.contents), {i: one for i, one in found.items() if one})

@@ -5,6 +5,7 @@ from __future__ import annotations
 import atexit
 import ctypes
 import importlib
+import os
 import re
 import sys
 from collections.abc import Iterator, Mapping
@@ -12,6 +13,7 @@ from typing import Any
 
 from rawcuda.debug.libraries.history.calls import Call, Caller, Function, Interest, Stack
 from rawcuda.debug.libraries.history.failures import FailureReports
+from rawcuda.debug.libraries.history.forks import note_fork
 from rawcuda.debug.libraries.history.records import HISTORY, RECORDED_FUNCTIONS
 from rawcuda.debug.mode.tally import TALLY
 from rawcuda.raw.arguments import declarations
@@ -53,6 +55,7 @@ def subscribe(cupti: Any) -> str:
     if status:
         return f"CUPTI did not start (status {status})"
     atexit.register(relay.stop)
+    os.register_at_fork(before=note_fork)
     HISTORY.is_on, HISTORY.catch_up = True, relay.flush
     listener.functions.update(_functions(dict(_callback_names(cupti))))
     for number, function in listener.functions.items():

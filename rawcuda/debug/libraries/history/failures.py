@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import re
 import threading
 from collections.abc import Iterator
@@ -14,7 +13,7 @@ from rawcuda.debug.libraries.history.calls import Call
 from rawcuda.debug.libraries.history.records import History, kernel_name
 from rawcuda.raw.calls import reason_in_log
 from rawcuda.raw.declare import Handle
-from rawcuda.raw.failures import FORK_ADVICE, STICKY, show_call, status_name
+from rawcuda.raw.failures import STICKY, show_call, status_name
 
 # A library expects the other statuses and handles them, such as running out of memory.
 _MISTAKES = (
@@ -32,7 +31,7 @@ class FailureReports:
     """Words a report for the first failure of each function at each line, and for the first fault."""
 
     def __init__(self, history: History) -> None:
-        self._history, self._process = history, os.getpid()
+        self._history = history
         self._reported: set[object] = set()
 
     def report(self, call: Call) -> str:
@@ -41,8 +40,6 @@ class FailureReports:
             return _text(call, self._last_launches()) if self._is_first("fault") else ""
         if call.caller.is_ours:  # rawcuda raises an error of its own.
             return ""
-        if call.status == raw.CUDA_ERROR_NOT_INITIALIZED and os.getpid() != self._process:
-            return _text(call, [FORK_ADVICE]) if self._is_first(os.getpid()) else ""
         if call.status not in _MISTAKES or _QUESTIONS.search(call.function.name):
             return ""
         if not self._is_first((call.function, call.status, call.caller.place)):

@@ -28,7 +28,9 @@ _ALLOCATORS = {
 _FREES = ("cuMemFree", "cuMemFreeAsync", "cuMemFreeHost", "cuMemHostUnregister", "cuMemUnmap")
 _CREATORS = ("cuStreamCreate", "cuStreamCreateWithPriority", "cuEventCreate", "cuModuleGetFunction")
 _DESTROYERS = ("cuStreamDestroy", "cuEventDestroy")
-RECORDED_FUNCTIONS = (*_ALLOCATORS, *_FREES, *_CREATORS, *_DESTROYERS)
+# The runtime library starts the driver unseen, and then counts the devices.
+_STARTERS = ("cuInit", "cuDeviceGetCount")
+RECORDED_FUNCTIONS = (*_STARTERS, *_ALLOCATORS, *_FREES, *_CREATORS, *_DESTROYERS)
 
 _MAX_FREED, _MAX_LAUNCHES, _MAX_NAME_LENGTH = 65536, 8, 80
 
@@ -88,6 +90,7 @@ class History:
 
     def __init__(self) -> None:
         self.is_on = False
+        self.started: Caller | None = None
         self.catch_up: Callable[[], None] = lambda: None
         self.allocators: dict[str, Allocator] = {}  # The adapters add these, under their library's name.
         self.contexts: dict[int, ContextRecord] = {}
@@ -132,7 +135,9 @@ class History:
         """Record a successful call of one of `RECORDED_FUNCTIONS`."""
         name, context = call.function.name, self.contexts.get(call.context)
         first = _number(next(iter(call.arguments.values())))
-        if name in _ALLOCATORS:
+        if name in _STARTERS:
+            self.started = self.started or call.caller
+        elif name in _ALLOCATORS:
             kind, is_owned = _ALLOCATORS[name]
             label = f"{kind} memory" if kind != "pinned" else "pinned host memory"
             allocation = AllocationRecord(first, _size(call.arguments), label, kind, call.caller, context)

@@ -51,4 +51,4 @@ def test_a_kernel_of_unknown_origin_runs_and_is_counted(stream, code):
     with checks(0):
         launch(stream, LaunchConfig(grid=1, block=1), kernel, x.data.ptr, *NUMBERS)
     stream.sync()
-    assert (x[0], ["did not come" in reason for reason in reasons_for("fill")]) == (-8.5, [True])
+    assert (x[0], "did not come" in reasons_for("fill")[-1]) == (-8.5, True)

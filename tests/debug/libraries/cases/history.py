@@ -1,7 +1,8 @@
 """The history of calls, with the real relay and a stand-in for CUPTI. The CPU driver answers queries."""
 
 import ctypes
-import os
+import multiprocessing
+import re
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -115,13 +116,17 @@ def test_a_thread_with_no_context(says):
         says("No context is current on this thread (worker_0)", line("on a thread"))
 
 
-def test_a_forked_child(says):
-    if not (child := os.fork()):
-        fake.allocate(0, 8, context=0, status=raw.CUDA_ERROR_NOT_INITIALIZED)  # in the child
-        HISTORY.catch_up()
-        os._exit(0)
-    os.waitpid(child, 0)
-    says("does not survive a fork", line("in the child"))
+def test_a_fork_is_noted_only_after_cuda_has_started():
+    def notes_after_fork():
+        (child := multiprocessing.get_context("fork").Process(target=HISTORY.catch_up)).start()  # fork
+        child.join()
+        return summary.text("")
+
+    assert "forked" not in notes_after_fork()
+    fake.call("cuInit")  # start
+    assert re.search(
+        f"forked at .*{line('fork')}, after .* by ctypes at .*{line('start')}", notes_after_fork()
+    )
 
 
 def test_a_caller_that_has_the_gil():

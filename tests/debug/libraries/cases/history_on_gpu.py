@@ -96,16 +96,12 @@ def test_the_wrong_context_and_a_destroyed_one(says):
     says("destroyed with its context by ctypes", line("destroy"))
 
 
-def test_a_forked_child(says):
+def test_a_fork_is_noted():
     cupy.ones(1)
-    if not (child := os.fork()):
-        try:
-            runtime.malloc(8)
-        finally:
-            HISTORY.catch_up()
-            os._exit(0)
-    os.waitpid(child, 0)
-    says("does not survive a fork")
+    if not (child := os.fork()):  # fork
+        os._exit(libcuda.cuInit(0))
+    assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == rawcuda.raw.CUDA_ERROR_NOT_INITIALIZED
+    assert f"{line('fork')}, after CUDA was started by " in summary.text("")
 
 
 def test_a_thread_that_waits_for_the_allocator_with_the_gil_causes_no_deadlock():
@@ -127,7 +123,8 @@ def test_a_fault_lists_the_last_launches(says):
     x = torch.ones(8, device="cuda")
     for _ in range(3):
         x.sin_()  # sine
-    cupy.ElementwiseKernel("uint64 p", "", "*(int*)p = 1", "wild")(cupy.asarray(np.uint64([16])))  # wild
+    wild = cupy.ElementwiseKernel("uint64 p", "int32 q", "q = *(int*)p", "wild")
+    wild(cupy.asarray(np.uint64([16])))  # wild
     with pytest.raises(RuntimeError, match="illegal"):
         torch.cuda.synchronize()
     says("ILLEGAL_ADDRESS", f"{line('sine')}, 3 times", "wild", f"{line('wild')}\n  Only a new process")
