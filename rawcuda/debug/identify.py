@@ -146,6 +146,9 @@ def _in_the_history(address: int, nbytes: int, known: DriverAllocation | None) -
     if (previous := record.previous) and previous.holds(address):
         predicate += f". Before that, the address was in memory that was {previous.history()}"
     found = Finding("freed" if record.freed else record.kind, predicate, record)
+    if not record.freed and (array := HISTORY.array_at(record, address)):
+        predicate = f"{array.relation_to(address, nbytes)}, which was {array.history}. It {predicate}"
+        found = Finding("freed" if array.is_freed else record.kind, predicate, array)
     return found._replace(device=known.device, context=known.context) if known else found
 
 

@@ -36,7 +36,7 @@ STICKY = frozenset(
 )
 
 WITHOUT_A_GPU = "With no GPU, use the CPU driver: driver='cpu', or RAWCUDA_DRIVER=cpu"
-FORK_ADVICE = (
+_FORK_ADVICE = (
     "CUDA was started in the parent process, and does not survive a fork; "
     "start this process with multiprocessing's 'spawn' method"
 )
@@ -98,7 +98,7 @@ class Failures:
         forked = os.getpid() != self._process or declaration.name == "cuInit"
         if status == constants.CUDA_ERROR_NOT_INITIALIZED and forked:
             # Reading the driver's log could deadlock, if another thread held its lock at the fork.
-            return CudaError(f"{summary}. {FORK_ADVICE}", status, name)
+            return CudaError(f"{summary}. {_FORK_ADVICE}", status, name)
         reason = logged_reason(self._api._read_log(), declaration.symbol, status)
         if reason not in (self.first_fault or ""):
             summary += f": {reason}"
