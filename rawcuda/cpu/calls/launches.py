@@ -7,6 +7,7 @@ import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from rawcuda import raw
 from rawcuda.cpu.calls.devices import (
@@ -18,17 +19,26 @@ from rawcuda.cpu.calls.devices import (
 )
 from rawcuda.cpu.calls.modules import Function
 from rawcuda.cpu.calls.table import Out, call, put
+from rawcuda.cpu.executor.clusters import FIRST_REMOTE_ADDRESS
 from rawcuda.cpu.executor.grid import Launch
 from rawcuda.cpu.executor.instructions.calls import MAX_LOCAL_BYTES
 from rawcuda.cpu.executor.module_symbols import RESERVED_SHARED
 from rawcuda.cpu.status import StatusError, require
 from rawcuda.cpu.system import System
 
-# These attributes only allow a kernel to start sooner, so ignoring them gives a valid order.
+# These attributes only affect when and where a kernel starts, so ignoring them gives a valid order.
 _SCHEDULING_HINTS = (
     raw.CU_LAUNCH_ATTRIBUTE_PRIORITY,
     raw.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION,
+    raw.CU_LAUNCH_ATTRIBUTE_CLUSTER_SCHEDULING_POLICY_PREFERENCE,
 )
+
+
+class Attributes(NamedTuple):
+    """The launch attributes that change what a kernel does."""
+
+    is_cooperative: bool = False
+    cluster: tuple[int, ...] | None = None
 
 
 @dataclass
@@ -36,7 +46,7 @@ class KernelWork:
     """A checked launch, in the form of `Work` that a stream or a graph can run."""
 
     make_launch: Callable[[], Launch]
-    is_cooperative: bool
+    attributes: Attributes
 
     def __call__(self) -> Iterator[None]:
         return self.make_launch().run()
@@ -44,28 +54,37 @@ class KernelWork:
 
 @call()
 def cuLaunchKernelEx(system: System, config: Out, handle: int, table: Out, extra: Out) -> None:
+    dimensions, stream, attributes = _read_config(config)
+    _launch(system, handle, dimensions, stream, table, extra, attributes)
+
+
+def _read_config(config: Out) -> tuple[list[int], int, Attributes]:
+    """Return the dimensions, the stream and the attributes of a `CUlaunchConfig`."""
     require(config)
-    *dimensions, stream, attributes, attribute_count = (
+    *dimensions, stream, given, count = (
         getattr(config[0], field[0]) for field in raw.CUlaunchConfig._fields_
     )
-    is_cooperative = False
-    for attribute in attributes[:attribute_count]:
+    attributes = Attributes()
+    for attribute in given[:count]:
         if attribute.id == raw.CU_LAUNCH_ATTRIBUTE_COOPERATIVE:
-            is_cooperative = bool(attribute.value.cooperative)
+            attributes = attributes._replace(is_cooperative=bool(attribute.value.cooperative))
+        elif attribute.id == raw.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION:
+            size = attribute.value.clusterDim
+            attributes = attributes._replace(cluster=(size.x, size.y, size.z))
         else:
             reason = f"the CPU driver does not support launch attribute {attribute.id}"
             require(attribute.id in _SCHEDULING_HINTS, reason, raw.CUDA_ERROR_NOT_SUPPORTED)
-    _launch(system, handle, dimensions, stream.value or 0, table, extra, is_cooperative)
+    return dimensions, stream.value or 0, attributes
 
 
 @call()
 def cuLaunchKernel(system: System, handle: int, *rest: Out) -> None:
-    _launch(system, handle, rest[:7], rest[7], rest[8], rest[9], False)
+    _launch(system, handle, rest[:7], rest[7], rest[8], rest[9], Attributes())
 
 
 @call()
 def cuLaunchCooperativeKernel(system: System, handle: int, *rest: Out) -> None:
-    _launch(system, handle, rest[:7], rest[7], rest[8], None, True)
+    _launch(system, handle, rest[:7], rest[7], rest[8], None, Attributes(is_cooperative=True))
 
 
 @call()
@@ -90,6 +109,29 @@ def cuOccupancyMaxPotentialBlockSize(
     put(grid, _resident_blocks(function, block[0], shared_bytes))
 
 
+@call()
+def cuOccupancyMaxActiveClusters(system: System, count: Out, handle: int, config: Out) -> None:
+    function = system.find(handle, Function)
+    cluster, blocks = _cluster_and_resident_blocks(function, config)
+    size = math.prod(cluster or (0,))
+    # The blocks of one cluster always run together, even if the device has too few multiprocessors.
+    put(count, max(blocks // size, 1) if blocks and 0 < size <= function.clusters.max_size else 0)
+
+
+@call()
+def cuOccupancyMaxPotentialClusterSize(system: System, size: Out, handle: int, config: Out) -> None:
+    function = system.find(handle, Function)
+    _, blocks = _cluster_and_resident_blocks(function, config)
+    put(size, function.clusters.max_size if blocks else 0)
+
+
+def _cluster_and_resident_blocks(function: Function, config: Out) -> tuple[tuple[int, ...] | None, int]:
+    dimensions, _, attributes = _read_config(config)
+    require(threads := math.prod(dimensions[3:6]), "the block is empty")
+    cluster = function.clusters.resolve(attributes.cluster, tuple(dimensions[:3]))
+    return cluster, _resident_blocks(function, threads, dimensions[6])
+
+
 def _resident_blocks(function: Function, threads: int, shared_bytes: int) -> int:
     """Return how many blocks of this size fit on the whole device at once."""
     return function.context.multiprocessors * _occupancy(function, threads, shared_bytes)
@@ -112,14 +154,14 @@ def _launch(
     stream_handle: int,
     table: Out,
     extra: Out,
-    is_cooperative: bool,
+    attributes: Attributes,
 ) -> None:
     stream = system.stream(stream_handle)
     try:
         function = system.find(handle, Function)
         reason = "the kernel and the stream belong to different contexts"
         require(stream.context is function.context, reason, raw.CUDA_ERROR_INVALID_HANDLE)
-        launch = checked_launch(function, dimensions, table, extra, is_cooperative)
+        launch = checked_launch(function, dimensions, table, extra, attributes)
     except StatusError as error:
         if (
             stream.capture
@@ -130,7 +172,7 @@ def _launch(
 
 
 def checked_launch(
-    function: Function, dimensions: Sequence[int], table: Out, extra: Out, is_cooperative: bool
+    function: Function, dimensions: Sequence[int], table: Out, extra: Out, attributes: Attributes
 ) -> KernelWork:
     """Check a launch, and copy its arguments. `dimensions` has the grid, the block and the shared bytes."""
     grid, block, shared_bytes = tuple(dimensions[:3]), tuple(dimensions[3:6]), dimensions[6]
@@ -162,7 +204,16 @@ def checked_launch(
         )
         raise StatusError(raw.CUDA_ERROR_NOT_SUPPORTED, reason)
 
-    is_resident = math.prod(grid) <= _resident_blocks(function, math.prod(block), shared_bytes)
+    is_cooperative, cluster = attributes.is_cooperative, function.clusters.resolve(attributes.cluster, grid)
+    if cluster:
+        function.clusters.require_fit(cluster)
+        require(
+            all(variable.address < FIRST_REMOTE_ADDRESS for variable in kernel.static_shared),
+            "the CPU driver runs clusters only if a module has at most 253 shared variables",
+            raw.CUDA_ERROR_NOT_SUPPORTED,
+        )
+    resident = max(_resident_blocks(function, math.prod(block), shared_bytes), math.prod(cluster or (0,)))
+    is_resident = math.prod(grid) <= resident
     require(
         is_resident or not is_cooperative,
         "the blocks of this cooperative launch cannot all run at once",
@@ -172,8 +223,10 @@ def checked_launch(
     arguments = _pack_arguments(function, table, extra)
     context.syscalls_used |= kernel.syscalls
     return KernelWork(
-        lambda: Launch(kernel, context, grid, block, shared_bytes, arguments, is_cooperative, is_resident),
-        is_cooperative,
+        lambda: Launch(
+            kernel, context, grid, block, cluster, shared_bytes, arguments, is_cooperative, is_resident
+        ),
+        attributes,
     )
 
 

@@ -11,7 +11,9 @@ from typing import NamedTuple, NoReturn
 import numpy as np
 
 from rawcuda import raw
+from rawcuda.cpu.executor import clusters
 from rawcuda.cpu.executor.batch import AsyncCopy
+from rawcuda.cpu.executor.clusters import FIRST_REMOTE_ADDRESS
 from rawcuda.cpu.executor.errors import FaultError
 from rawcuda.cpu.executor.registers import FRAME_END
 from rawcuda.cpu.executor.scope import Pointer
@@ -35,7 +37,8 @@ class Access(NamedTuple):
     verb: str  # It is "read", "write" or "atomic update", and appears in reports.
     element_bytes: int
     vector_length: int = 1
-    # The others are "volatile", "relaxed", "acquire", "release", "acq_rel" and, for a `cp.async`, "async".
+    # The others are "volatile", "relaxed", "acquire", "release", "acq_rel" and "mbarrier". The access of a
+    # copy to shared memory is "async" or "bulk", and is in flight until a thread waits for it.
     order: str = "weak"
     scope: str | None = None  # It is "cta", "cluster", "gpu" or "sys", unless the access is weak or volatile.
     pointer: Pointer | None = None  # The addresses are offsets from this.
@@ -43,6 +46,10 @@ class Access(NamedTuple):
     @property
     def nbytes(self) -> int:
         return self.element_bytes * self.vector_length
+
+    @property
+    def is_async(self) -> bool:
+        return self.order in ("async", "bulk")
 
 
 class Target(NamedTuple):
@@ -73,6 +80,7 @@ class Update(NamedTuple):
     name: str  # This is the operation, such as "add" or "cas".
     operands: list[Lanes]
     old: Lanes
+    swapped: Lanes | None = None  # For a `cas`, this says which threads have changed the value.
 
 
 def load(threads: ActiveThreads, access: Access, base: Lanes, offset: int = 0) -> list[Lanes]:
@@ -80,7 +88,7 @@ def load(threads: ActiveThreads, access: Access, base: Lanes, offset: int = 0) -
     if checker := threads.batch.checker:
         elements: list[Lanes] = checker.load(threads, access, base, offset)
         return elements
-    return gather(threads, access, locate(threads, access, base, offset))
+    return read(threads, access, locate(threads, access, base, offset))
 
 
 def store(threads: ActiveThreads, access: Access, base: Lanes, offset: int, elements: list[Lanes]) -> None:
@@ -116,17 +124,47 @@ def gather(threads: ActiveThreads, access: Access, targets: list[Target]) -> lis
     return elements
 
 
+def read(threads: ActiveThreads, access: Access, targets: list[Target]) -> list[Lanes]:
+    """Do what `gather` does. An asynchronous read gets its values at once too, but counts as in flight."""
+    elements = gather(threads, access, targets)
+    if access.is_async:
+        _start_copy(threads, access, targets, elements)
+    return elements
+
+
 def write(threads: ActiveThreads, access: Access, targets: list[Target], elements: list[Lanes]) -> None:
-    """Put values at some targets: at once or, for a `cp.async`, when their threads wait for them."""
-    if access.order != "async":
+    """Put values at some targets: at once or, if the access is asynchronous, when it is waited for."""
+    if access.is_async:
+        _start_copy(threads, access, targets, elements)
+    else:
         scatter(targets, elements)
-        return
-    batch, words = threads.batch, np.transpose(elements)
+
+
+def _start_copy(threads: ActiveThreads, access: Access, targets: list[Target], elements: list[Lanes]) -> None:
+    batch, words, is_bulk = threads.batch, np.transpose(elements), access.order == "bulk"
     for target in targets:
         positions = slice(None) if target.positions is None else target.positions
-        lanes, first_word = threads.lanes[positions], target.index + target.start
-        batch.async_copies.append(
-            AsyncCopy(lanes, batch.groups_committed[lanes], first_word, words[positions])
+        lanes = threads.lanes[positions]
+        _require_shared(threads, access, target)
+        group, is_in_flight = batch.groups_committed[int(is_bulk), lanes], np.ones(len(lanes), bool)
+        piece = lanes, group, target.index + target.start, words[positions], is_in_flight
+        batch.async_copies.append(AsyncCopy(access.verb, is_bulk, *piece))
+
+
+def index_in_shared(threads: ActiveThreads, access: Access, base: Lanes, offset: int) -> Lanes:
+    """Return where each thread's address is, as an index of elements in `Batch.shared`."""
+    indices = np.empty(len(threads.lanes), np.int64)
+    for target in locate(threads, access, base, offset):
+        _require_shared(threads, access, target)
+        indices[slice(None) if target.positions is None else target.positions] = target.index + target.start
+    return indices
+
+
+def _require_shared(threads: ActiveThreads, access: Access, target: Target) -> None:
+    if target.store is not threads.batch.shared:
+        lane = threads.lanes[0 if target.positions is None else target.positions[0]]
+        raise FaultError(
+            lane, f"the address of its {access.nbytes}-byte {access.verb} must be in shared memory"
         )
 
 
@@ -210,6 +248,8 @@ def _locate_in_one_region(threads: ActiveThreads, access: Access, base: Lanes, o
             return None
         addresses = (base - base.dtype.type(summary.lowest)).astype(np.int64) + start
         return _local_target(threads, size, addresses, None)
+    if space == "shared" and batch.launch.cluster_size > 1 and start >= FIRST_REMOTE_ADDRESS:
+        return None
     region = _regions_of(threads, space).find(start, length)
     if region is None or _why_forbidden(threads, access, region):
         return None
@@ -241,13 +281,29 @@ def _locate_in_regions(
 
     store_offsets = distances.astype(np.int64) + np.array([region.offset for region in regions])[region_of]
     if access.space == "shared":
-        store_offsets += batch.shared_start[threads.lanes[positions]]
+        store_offsets += _shared_starts(threads, access, addresses, threads.lanes[positions])
     stores: dict[Store, int] = {}
     store_numbers = [stores.setdefault(region.store or batch.shared, len(stores)) for region in regions]
     store_of = np.array(store_numbers)[region_of]
     groups = np.split(np.argsort(store_of, kind="stable"), np.cumsum(np.bincount(store_of))[:-1])
     for backing, group in zip(stores, groups, strict=True):
         yield Target(backing.views[size], store_offsets[group] // size, positions[group], 8 // size, backing)
+
+
+def _shared_starts(threads: ActiveThreads, access: Access, addresses: Lanes, lanes: Lanes) -> Lanes:
+    """Return the offset in `Batch.shared` of the memory of the block that each legal address belongs to."""
+    batch = threads.batch
+    if batch.launch.cluster_size == 1:
+        return batch.shared_start[lanes]
+    owners = clusters.owner_of(batch, lanes, addresses)
+    has_exited = np.bincount(batch.block_of, batch.alive)[owners] == 0
+    if has_exited.any():
+        first = int(has_exited.argmax())
+        address = int(addresses[first])
+        position = batch.launch.shared_variables.describe_address(address)
+        problem = f"{describe(access, address)} {position}, and that block has exited"
+        raise FaultError(lanes[first], problem, raw.CUDA_ERROR_LAUNCH_FAILED, "freed")
+    return owners * batch.launch.shared_bytes
 
 
 def _locate_in_local_memory(
@@ -294,6 +350,13 @@ def _why_forbidden(threads: ActiveThreads, access: Access, region: Region) -> st
 def _raise_fault(threads: ActiveThreads, access: Access, address: int, lane: int) -> NoReturn:
     table = _regions_of(threads, access.space)
     region = table.find(address, access.nbytes)
+    rank, plain = divmod(address - FIRST_REMOTE_ADDRESS, FIRST_REMOTE_ADDRESS)
+    if access.space == "shared" and threads.batch.launch.cluster_size <= rank < 32 and table.find(plain):
+        size = counted(threads.batch.launch.cluster_size, "block")
+        problem = (
+            f"{describe(access, address)} is in the block of rank {rank}, and its cluster has only {size}"
+        )
+        raise FaultError(lane, problem, kind="out_of_bounds")
     if region is None:
         problem = f"{describe(access, address)} {table.describe_miss(address, access.nbytes)}"
         raise FaultError(lane, problem, kind="freed" if table.find_freed(address) else "out_of_bounds")

@@ -13,6 +13,7 @@ import numpy as np
 from rawcuda.cpu.executor.registers import Frame
 from rawcuda.cpu.heap import Heap
 from rawcuda.cpu.memory import AddressSpace, Lanes, RegionTable, Store
+from rawcuda.ptx.syntax import Instruction
 
 BARRIERS_PER_BLOCK = 16
 
@@ -42,6 +43,8 @@ class LaunchState:
     context: KernelContext
     grid: tuple[int, ...]
     block: tuple[int, ...]
+    cluster: tuple[int, ...]
+    has_explicit_cluster: bool
     grid_id: int
     arguments_address: Lanes
     grid_barrier_address: int  # It is 0 unless the launch is cooperative.
@@ -55,24 +58,70 @@ class LaunchState:
     def threads_per_block(self) -> int:
         return math.prod(self.block)
 
+    @cached_property
+    def cluster_size(self) -> int:
+        return math.prod(self.cluster)
+
+    @cached_property
+    def cluster_grid(self) -> tuple[int, ...]:
+        """The number of clusters along each axis."""
+        return tuple(length // step for length, step in zip(self.grid, self.cluster, strict=True))
+
+    def block_index(self, number: Any) -> tuple[Any, ...]:
+        """Return the blockIdx of a block, or of an array of them. Blocks are numbered cluster by cluster."""
+        cluster, rank = divmod(number, self.cluster_size)
+        axes = zip(
+            _to_xyz(cluster, self.cluster_grid), self.cluster, _to_xyz(rank, self.cluster), strict=True
+        )
+        return tuple(outer * length + inner for outer, length, inner in axes)
+
     def coordinates(self, block: int, rank: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
-        """Return the blockIdx and threadIdx that belong to the linear indices of a block and of a thread."""
-        return _to_xyz(block, self.grid), _to_xyz(rank, self.block)
+        """Return the blockIdx and threadIdx that belong to the numbers of a block and of a thread."""
+        return self.block_index(block), _to_xyz(rank, self.block)
 
 
 class AsyncCopy(NamedTuple):
-    """The data that some threads have read with `cp.async`, and have not yet waited for."""
+    """The side in shared memory of some asynchronous copies. Each array has an item for each piece."""
 
+    verb: str  # It is "write" for a copy into shared memory, and "read" for one out of it.
+    is_bulk: bool
     lanes: Lanes
     group: Lanes
-    first_word: (
-        Lanes  # This is where each thread's row of `words` goes, as an index of words in `Batch.shared`.
-    )
+    first_word: Lanes  # This is where each row of `words` belongs, as an index of words in `Batch.shared`.
     words: Lanes
+    is_in_flight: Lanes
+
+    def where(self, chosen: Lanes) -> AsyncCopy:
+        arrays: tuple[Lanes, ...] = self[2:]
+        return AsyncCopy(self.verb, self.is_bulk, *(values[chosen] for values in arrays))
+
+
+class Signal(NamedTuple):
+    """What each of some threads will count at an mbarrier, once its part of `copies` is complete."""
+
+    lanes: Lanes
+    barriers: Lanes
+    nbytes: Lanes
+    arrivals: int
+    copies: list[AsyncCopy]
+
+    def where(self, chosen: Lanes) -> Signal:
+        return self._replace(
+            lanes=self.lanes[chosen], barriers=self.barriers[chosen], nbytes=self.nbytes[chosen]
+        )
+
+
+class FailedWait(NamedTuple):
+    """Some threads that have found the phases of their mbarriers incomplete."""
+
+    lanes: Lanes
+    barriers: Lanes
+    instruction: Instruction
+    depth: int
 
 
 class Batch:
-    """Some consecutive thread blocks that run at the same time, with their registers and memory.
+    """Some whole clusters of thread blocks that run at the same time, with their registers and memory.
 
     A thread is identified by its *lane*, which is its index among all threads of the batch. The arrays here
     are indexed by lane.
@@ -89,6 +138,8 @@ class Batch:
         self.local = Store.poisoned(0)
         self.checker: Any = None  # In debug mode, this is the batch's `checks.BatchChecker`.
         self.async_copies: list[AsyncCopy] = []
+        self.signals: list[Signal] = []
+        self.failed_waits: list[FailedWait] = []
         # An instruction sets this if it may be waiting for another thread, so that the scheduler runs others.
         self.has_polled = False
         # This counts the threads that have done `bar.arrive`, for each barrier of each block.
@@ -159,13 +210,28 @@ class Batch:
     @cached_property
     def block_index(self) -> list[Lanes]:
         """The x, y and z of blockIdx. An axis that is the same for all threads has one element."""
-        axes = [axis.astype(np.uint32) for axis in _to_xyz(np.array(self.blocks), self.launch.grid)]
+        axes = [axis.astype(np.uint32) for axis in self.launch.block_index(np.array(self.blocks))]
         return [axis.repeat(self.launch.threads_per_block) if np.ptp(axis) else axis[:1] for axis in axes]
 
     @cached_property
+    def cluster_of(self) -> Lanes:
+        """The index of each thread's cluster within the batch."""
+        return self.block_of // self.launch.cluster_size
+
+    @cached_property
+    def cluster_rank(self) -> Lanes:
+        """The rank of each thread's block within its cluster."""
+        return self.block_of % self.launch.cluster_size
+
+    @cached_property
+    def cluster_barrier_counts(self) -> Lanes:
+        """How often each thread has arrived at its cluster's barrier and, in a second row, waited for it."""
+        return np.zeros((2, self.thread_count), np.int64)
+
+    @cached_property
     def groups_committed(self) -> Lanes:
-        """How many times each thread has run `cp.async.commit_group`."""
-        return np.zeros(self.thread_count, np.int64)
+        """How many groups of `cp.async` each thread has committed and, in a second row, of bulk copies."""
+        return np.zeros((2, self.thread_count), np.int64)
 
     def _repeat_for_each_block(self, values: Lanes) -> Lanes:
         return np.tile(values, len(self.blocks))

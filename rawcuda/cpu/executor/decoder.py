@@ -45,7 +45,7 @@ _COMPONENTS = {letter: index for letters in ("xyzw", "rgba") for index, letter i
 def lowers(
     opcodes: str, *, types: Collection[str] | None = None, terminator: bool = False, converges: bool = False
 ) -> Callable[[Handler], Handler]:
-    """Register a handler for some space-separated opcodes.
+    """Register a handler for some space-separated opcodes. One such as `st.async` takes precedence over `st`.
 
     With `types`, the handler gets only the instructions whose last type modifier is one of those. With
     `terminator`, the instructions end their basic block, and their steps return where the threads go next.
@@ -103,6 +103,8 @@ class Decoder:
         # A handler sets this if its results depend on other threads' operands. It takes the operands, and the
         # same with their uninitialised bits inverted. It returns each result's bits that depend on those.
         self.spread_unknown: Callable[[ActiveThreads, ActiveThreads], list[Lanes]] | None = None
+        # A handler whose step also changes an mbarrier sets this to the rest, which the checks may run again.
+        self.move_data: Callable[[ActiveThreads], object] | None = None
 
     def option(self, *choices: str) -> str | None:
         """Consume and return the first modifier that is one of `choices`, or return None."""
@@ -266,7 +268,7 @@ class Decoder:
         return Address(space, itemgetter(symbol), operand.offset, symbol)
 
     def resolve(self, operand: Operand | Register) -> Symbol:
-        """Return what a name refers to. Raises UnsupportedError for a texture or a cluster register."""
+        """Return what a name refers to. Raises UnsupportedError for a texture or a rare special register."""
         if isinstance(operand, Register):
             return operand
         if not isinstance(operand, Name):

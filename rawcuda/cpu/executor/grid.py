@@ -1,4 +1,4 @@
-"""Runs one launch of a kernel, by cutting its grid into batches of whole thread blocks."""
+"""Runs one launch of a kernel, by cutting its grid into batches of whole clusters of thread blocks."""
 
 from __future__ import annotations
 
@@ -12,6 +12,7 @@ from typing import Literal
 import numpy as np
 
 from rawcuda.cpu.executor.batch import Batch, KernelContext, LaunchState
+from rawcuda.cpu.executor.clusters import remote_regions
 from rawcuda.cpu.executor.errors import FaultError
 from rawcuda.cpu.executor.module_symbols import DYNAMIC_SHARED
 from rawcuda.cpu.executor.program import Kernel
@@ -39,6 +40,7 @@ class Launch:
     context: KernelContext
     grid: tuple[int, ...]
     block: tuple[int, ...]
+    cluster: tuple[int, ...] | None
     dynamic_shared_bytes: int
     arguments: bytes
     is_cooperative: bool
@@ -104,12 +106,16 @@ class Launch:
         for label, address, nbytes, _ in [*kernel.static_shared, dynamic_shared]:
             regions.append(Region(address, nbytes, label, "shared", offset=shared_bytes))
             shared_bytes += nbytes + -nbytes % 32
+        if self.cluster and (cluster_size := math.prod(self.cluster)) > 1:
+            regions += remote_regions(regions, cluster_size)
         arguments = self._map(cleanup, self.arguments, "the kernel's parameters", "arguments")
         barrier = self._map(cleanup, bytes(8), "the grid's barrier", "global") if self.is_cooperative else 0
         return LaunchState(
             self.context,
             self.grid,
             self.block,
+            self.cluster or (1, 1, 1),
+            has_explicit_cluster=self.cluster is not None,
             grid_id=next(_grid_ids),
             arguments_address=np.array([arguments], np.uint64),
             grid_barrier_address=barrier,
@@ -135,4 +141,5 @@ class Launch:
         block_bytes = thread_bytes * state.threads_per_block + state.shared_bytes
         needs_small_batches = kernel.may_recurse or kernel.may_spin_on_lock
         max_threads = _MAX_SMALL_BATCH_THREADS if needs_small_batches else _MAX_BATCH_THREADS
-        return max(1, min(max_threads // state.threads_per_block, _MAX_BATCH_BYTES // block_bytes))
+        count = min(max_threads // state.threads_per_block, _MAX_BATCH_BYTES // block_bytes)
+        return max(1, count // state.cluster_size) * state.cluster_size

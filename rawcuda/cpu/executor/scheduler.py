@@ -9,6 +9,7 @@ import numpy as np
 from rawcuda.cpu.executor.batch import Batch
 from rawcuda.cpu.executor.code import BasicBlock, Jump, Transfers
 from rawcuda.cpu.executor.errors import FaultError
+from rawcuda.cpu.executor.stalls import StallWatch
 from rawcuda.cpu.executor.sync_points import SyncPoints
 from rawcuda.cpu.executor.threads import ActiveThreads
 from rawcuda.cpu.memory import Lanes
@@ -31,6 +32,7 @@ class Scheduler:
     def __init__(self, batch: Batch, entry: BasicBlock) -> None:
         self.batch = batch
         self._sync_points = SyncPoints(batch)
+        self._stalls = StallWatch(batch)
         # The key is (-depth, rank), so that the smallest key is the one to run next.
         self._ready: dict[tuple[int, int], tuple[BasicBlock, list[Lanes]]] = {}
         self._set_aside: list[Jump] = []
@@ -63,7 +65,8 @@ class Scheduler:
         return None
 
     def _run_block(self, block: BasicBlock, threads: ActiveThreads) -> Transfers:
-        if block.writes_memory and self._sync_points.waiting:
+        if block.writes_memory:
+            self._stalls.note_progress()
             self._sync_points.mark_skipped_barriers(block, threads.lanes)
         if checker := self.batch.checker:
             transfers: Transfers = checker.run_block(block, threads)
@@ -100,7 +103,9 @@ class Scheduler:
 
     def _wake_threads(self) -> bool:
         """Make ready all waiting threads that can continue. Return False if every thread has exited."""
-        self._resume(self._sync_points.release())
+        released = self._sync_points.release()
+        self._stalls.end_round([] if released else self._set_aside)
+        self._resume(released)
         self._resume(self._set_aside)
         self._set_aside.clear()
         if not self._ready and self.batch.alive_count:

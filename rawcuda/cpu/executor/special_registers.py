@@ -12,15 +12,7 @@ from rawcuda.cpu.executor.batch import Batch
 from rawcuda.cpu.memory import Lanes
 
 # A kernel that reads a register whose name starts with one of these is refused at launch.
-UNSUPPORTED_PREFIXES = (
-    "%cluster",
-    "%nclusterid",
-    "%is_explicit_cluster",
-    "%pm",
-    "%reserved_smem",
-    "%aggr_smem",
-    "%current_graph",
-)
+UNSUPPORTED_PREFIXES = ("%pm", "%reserved_smem", "%aggr_smem", "%current_graph")
 
 
 def _uniform(value: int) -> Lanes:
@@ -39,6 +31,13 @@ SPECIAL_REGISTERS: dict[str, Callable[[Batch], Lanes]] = {
     **_axes("ctaid", lambda axis, batch: batch.block_index[axis]),
     **_axes("ntid", lambda axis, batch: _uniform(batch.launch.block[axis])),
     **_axes("nctaid", lambda axis, batch: _uniform(batch.launch.grid[axis])),
+    **_axes("clusterid", lambda axis, batch: batch.block_index[axis] // batch.launch.cluster[axis]),
+    **_axes("cluster_ctaid", lambda axis, batch: batch.block_index[axis] % batch.launch.cluster[axis]),
+    **_axes("nclusterid", lambda axis, batch: _uniform(batch.launch.cluster_grid[axis])),
+    **_axes("cluster_nctaid", lambda axis, batch: _uniform(batch.launch.cluster[axis])),
+    "%cluster_ctarank": lambda batch: batch.cluster_rank,
+    "%cluster_nctarank": lambda batch: _uniform(batch.launch.cluster_size),
+    "%is_explicit_cluster": lambda batch: _uniform(batch.launch.has_explicit_cluster),
     "%laneid": lambda batch: batch.rank_in_block & 31,
     "%warpid": lambda batch: batch.rank_in_block >> 5,
     "%nwarpid": lambda _batch: _uniform(64),

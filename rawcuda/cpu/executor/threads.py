@@ -47,7 +47,10 @@ class ActiveThreads(dict[Register, Lanes]):
         return values
 
     def subset(self, positions: Lanes) -> ActiveThreads:
-        """Return the threads at some positions of `lanes`. They see the register values written so far."""
+        """Return the threads at some positions of `lanes`. They see the register values written so far.
+
+        A position may be repeated, for a thread that makes many accesses in one instruction.
+        """
         return ActiveThreads(self.batch, self.depth, self.lanes.take(positions), (self, positions))
 
     def merge(self, subset: ActiveThreads, positions: Lanes, registers: Iterable[Register]) -> None:
@@ -59,7 +62,11 @@ class ActiveThreads(dict[Register, Lanes]):
 
     def select(self, batch_values: Lanes) -> Lanes:
         """Return these threads' elements of an array that covers the whole batch."""
-        return batch_values if len(batch_values) in (1, len(self.lanes)) else batch_values.take(self.lanes)
+        return (
+            batch_values
+            if self._positions is None or len(batch_values) == 1
+            else batch_values.take(self.lanes)
+        )
 
     def broadcast(self, values: Lanes) -> Lanes:
         """Return an array with one value for each thread, even if `values` has a single one for all."""

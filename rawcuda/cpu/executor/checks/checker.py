@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
@@ -60,10 +59,12 @@ class BatchChecker:
         self._races = launch.history and RaceDetector(launch.history, batch)
         self._shadows = self._bounds.shadows, self._initialization.bits, self._initialization.causes
         self._operation: CheckedOperation
+        # The search for races knows only two scopes. Taking the wider one can never cause a false alarm.
+        self._cluster_scope = "gpu" if batch.launch.cluster_size > 1 else "cta"
 
     def finish(self) -> None:
         """Note that all the threads have exited."""
-        if self._races and self._batch.blocks.stop < math.prod(self._batch.launch.grid):
+        if self._races:
             self._races.finish()
 
     def run_block(self, block: BasicBlock, threads: ActiveThreads) -> Transfers:
@@ -94,7 +95,12 @@ class BatchChecker:
 
     def _run(self, operation: CheckedOperation, threads: ActiveThreads) -> None:
         self._initialization.before(operation, threads)
+        if operation.moves_matrix:
+            # A warp makes these accesses as one, after all its lanes have arrived and before any goes on.
+            self.synchronize_warps(threads.lanes)
         operation.step(threads)
+        if operation.moves_matrix:
+            self.synchronize_warps(threads.lanes)
         self._initialization.after(operation, threads)
         self._bounds.propagate(operation, threads)
 
@@ -126,9 +132,9 @@ class BatchChecker:
         return transfers
 
     def load(self, threads: ActiveThreads, reading: Access, base: Lanes, offset: int) -> list[Lanes]:
-        request, operation = Request(threads, reading, base, offset), self._operation
+        request, operation = Request(threads, self._with_wide_scope(reading), base, offset), self._operation
         targets = self._locate(request)
-        elements = access.gather(threads, reading, targets)
+        elements = access.read(threads, reading, targets)
         self._bounds.loaded(operation, request, targets)
         self._initialization.loaded(operation, request, targets, elements)
         if self._races:
@@ -138,7 +144,7 @@ class BatchChecker:
     def store(
         self, threads: ActiveThreads, writing: Access, base: Lanes, offset: int, elements: list[Lanes]
     ) -> None:
-        request, operation = Request(threads, writing, base, offset), self._operation
+        request, operation = Request(threads, self._with_wide_scope(writing), base, offset), self._operation
         targets = self._locate(request)
         if self._races:
             self._races.store(operation, request, targets, elements)
@@ -154,12 +160,15 @@ class BatchChecker:
         offset: int,
         apply: Callable[[ActiveThreads, list[Target]], Update],
     ) -> None:
-        request, operation = Request(threads, updating, base, offset), self._operation
+        request, operation = Request(threads, self._with_wide_scope(updating), base, offset), self._operation
         targets = self._locate(request)
         update = apply(threads, targets)
         if self._races:
             self._races.update(operation, request, targets, update)
         self._initialization.updated(operation, request, targets, update)
+
+    def _with_wide_scope(self, what: Access) -> Access:
+        return what._replace(scope=self._cluster_scope) if what.scope == "cluster" else what
 
     def _locate(self, request: Request) -> list[Target]:
         """Find the memory of an access. The targets leave out the threads whose access debug mode refuses."""
@@ -181,10 +190,10 @@ class BatchChecker:
 
     def fence(self, lanes: Lanes, order: str, scope: str) -> None:
         if self._races:
-            self._races.ordering.fence(lanes, order, scope)
+            self._races.ordering.fence(lanes, order, self._cluster_scope if scope == "cluster" else scope)
 
     def finish_copy(self, copy: AsyncCopy) -> None:
-        """Note that some threads have waited for a `cp.async`."""
+        """Note that an asynchronous copy is complete."""
         if self._races:
             self._races.finish_copy(copy)
 
@@ -193,6 +202,25 @@ class BatchChecker:
         if self._races:
             self._races.ordering.arrive(lanes, barriers)
 
+    def arrive_at_phase(self, lanes: Lanes, barriers: Lanes) -> None:
+        """Note an arrival at an mbarrier or at a cluster's barrier."""
+        if self._races:
+            self._races.ordering.arrive_at_phase(lanes, barriers)
+
+    def complete_phase(self, barriers: Lanes) -> None:
+        if self._races:
+            self._races.ordering.phases.complete(barriers)
+
+    def pass_phase(self, lanes: Lanes, barriers: Lanes) -> None:
+        """Note that threads have found the phases of their barriers complete."""
+        if self._races:
+            self._races.ordering.phases.wait(lanes, barriers)
+
+    def synchronize_warps(self, lanes: Lanes) -> None:
+        """Note an instruction that orders whole warps as `__syncwarp` does."""
+        if self._races:
+            self._races.ordering.synchronize_warps(lanes, np.full(len(lanes), 0xFFFF_FFFF, np.uint32))
+
     def synchronize(self, groups: list[WaitingThreads], lanes: Lanes, values: list[Lanes]) -> None:
         """Note that threads go on from a sync point. `lanes` and `values` are those of all the groups."""
         operations = [self._operations[group.point.block][-1] for group in groups]
@@ -200,6 +228,8 @@ class BatchChecker:
             self._exchanges.complete(operations, groups, lanes, values)
             for operation, group in zip(operations, groups, strict=True):
                 self._bounds.forget(ActiveThreads(self._batch, group.depth, group.lanes), operation.outputs)
+        if "cluster" in operations[0].modifiers:
+            return  # Its rule has called `pass_phase`.
         if self._races and groups[0].point.rule.is_barrier:
             self._races.pass_barrier(lanes, *values[:2])
         elif self._races and "warp" in operations[0].modifiers:

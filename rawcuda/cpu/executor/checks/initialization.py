@@ -129,6 +129,10 @@ class Initialization:
         if self.bits and not self.bits.keys().isdisjoint(operation.inputs):
             self._inputs = {r: unknown for r in operation.inputs if (unknown := self.read(threads, r))}
             self._values = {r: threads[r] for r in operation.inputs} if self._inputs else {}
+            for register in (
+                operation.inputs if operation.opcode == "mbarrier" or "bulk" in operation.modifiers else ()
+            ):
+                self.require_known(threads, register, "what this does")
 
     def after(self, operation: CheckedOperation, threads: ActiveThreads) -> None:
         """Set the shadows of the results of an instruction that has run."""
@@ -166,6 +170,8 @@ class Initialization:
         """Follow an atomic instruction. It stores a value that depends on both its operand and the memory."""
         size = request.access.element_bytes
         causes = [unknown.cause for unknown in self._inputs.values()]
+        if self._loaded_cause is not None:  # A bulk reduction has loaded its operands from memory.
+            causes.append(self._loaded_cause.max(keepdims=True))
         # Setting or clearing single bits of a word that was never written is a way to initialise them.
         overwrites = update.name in ("exch", "and", "or")
         if not overwrites and (bits := self._unwritten_at(request, targets, [unsigned(update.old)])):
@@ -275,7 +281,7 @@ class Initialization:
             twice, once = twice | once & bits, once | bits
         checker, self._batch.checker = self._batch.checker, rerun
         try:
-            operation.step(again)
+            operation.move_data(again)
         finally:
             self._batch.checker = checker
         for (request, targets, elements), inverted in zip(self._stores, rerun.stored, strict=True):
@@ -352,6 +358,9 @@ class _Rerun:
         self, _threads: ActiveThreads, _access: Access, _base: Lanes, _offset: int, elements: list[Lanes]
     ) -> None:
         self.stored.append(elements)
+
+    def update(self, *_arguments: object) -> None:
+        """Do nothing, since an atomic update was followed in full the first time."""
 
 
 def _computes(operation: CheckedOperation) -> bool:

@@ -34,6 +34,8 @@ class CheckedOperation:
         self.instruction = instruction = decoder.instruction
         self.opcode, self.modifiers = instruction.opcode, instruction.modifiers
         self.outputs, self.spread_unknown = decoder.writes, decoder.spread_unknown
+        self.move_data = decoder.move_data or self.step
+        self.moves_matrix = self.opcode in ("ldmatrix", "stmatrix", "wmma") and not self.spread_unknown
         self.registers = frozenset(decoder.reads + decoder.writes)
         self.last_uses = last_uses
         self.guard_register = decoder.reads[0] if self.guard else None
@@ -80,8 +82,10 @@ def _resolve(decoder: Decoder, operands: Iterable[Operand]) -> list[Pointer | No
     def find(part: Operand | Register) -> Pointer | None:
         if isinstance(part, Name | Element):
             symbol = decoder.scope.find(part.name if isinstance(part, Name) else part.array)
-            if symbol is None and isinstance(part, Name) and decoder.scope.find(part.name.split(".")[0]):
-                symbol = decoder.resolve(part)  # This is one component of a vector register.
+            if symbol is None and isinstance(part, Name):
+                # This may be a part of a register, or one component of a vector register.
+                symbol = decoder.scope.find(part.name.split(".")[0])
+                symbol = decoder.resolve(part) if isinstance(symbol, list) else symbol
             return symbol if isinstance(symbol, Pointer) else None
         return part if isinstance(part, Register) else None
 

@@ -10,36 +10,34 @@ from rawcuda.cpu.executor.code import Step
 from rawcuda.cpu.executor.decoder import HANDLERS, Decoder
 from rawcuda.cpu.executor.errors import UnknownInstructionError, UnsupportedError
 from rawcuda.cpu.executor.instructions import (  # noqa: F401 (importing a module registers its handlers)
+    async_copy,
     atomic,
     barrier,
     bits,
+    bulk_copy,
     calls,
+    cluster,
     compare,
     control,
     convert,
     floating,
     integer,
     matrix_moves,
+    mbarrier,
     memory,
+    tensor_copy,
     tensor_cores,
     textures,
+    video,
     warp,
 )
 from rawcuda.cpu.executor.types import DTYPES
 
-_UNSUPPORTED_OPCODES = frozenset(
-    """
-    istypep sured
-    wgmma tcgen05 tensormap
-    mbarrier mapa getctarank clusterlaunchcontrol multimem
-    vadd vsub vabsdiff vmin vmax vshl vshr vmad vset
-    """.split()  # noqa: SIM905
-)
-# These modifiers of supported opcodes belong to the features above, or to devices newer than sm_90.
+_UNSUPPORTED_OPCODES = frozenset({"istypep", "sured", "wgmma", "tcgen05", "clusterlaunchcontrol", "multimem"})
+# These modifiers of supported opcodes belong to devices newer than sm_90.
 _UNSUPPORTED_MODIFIERS = frozenset(
     """
-    bulk mbarrier shared::cluster
-    f32x2 e2m1x2 e2m3x2 e3m2x2 ue8m0x2 rs oob m16n16 m8n16 m16n8
+    f32x2 e2m1x2 e2m3x2 e3m2x2 ue8m0x2 rs oob m16n16 m8n16 m16n8 cp_mask
     """.split()  # noqa: SIM905
 )
 
@@ -55,7 +53,8 @@ def lower(decoder: Decoder) -> Step:
     if opcode not in HANDLERS:
         raise UnknownInstructionError(f"Not a name of any known instruction: '{opcode}'")
     last_type = next((modifier for modifier in reversed(modifiers) if modifier in DTYPES), None)
-    for types, handler in HANDLERS[opcode]:
+    variant = HANDLERS.get(".".join([opcode, *modifiers[:1]]))
+    for types, handler in variant or HANDLERS[opcode]:
         if types is None or last_type in types:
             step = handler(decoder)
             if decoder.unread:

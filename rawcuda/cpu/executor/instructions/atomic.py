@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import cache, partial
 from typing import NamedTuple
 
 import numpy as np
 
 from rawcuda.cpu.executor import access, rounding
-from rawcuda.cpu.executor.access import Target, Update
+from rawcuda.cpu.executor.access import Access, Target, Update
 from rawcuda.cpu.executor.code import Step
 from rawcuda.cpu.executor.decoder import SINK, Decoder, lowers
-from rawcuda.cpu.executor.errors import UnsupportedError
-from rawcuda.cpu.executor.instructions.floating import FloatType
+from rawcuda.cpu.executor.errors import UnknownInstructionError
+from rawcuda.cpu.executor.instructions.floating import FloatType, min_or_max
 from rawcuda.cpu.executor.instructions.memory import decode_access
 from rawcuda.cpu.executor.threads import ActiveThreads
 from rawcuda.cpu.executor.types import BITS, DTYPES, FLOATS, HALVES, INTEGERS
@@ -57,16 +58,19 @@ _OPERATIONS = {
     "inc": _Operation(lambda old, b: np.where(old >= b, 0, old + 1)),
     "dec": _Operation(lambda old, b: np.where((old == 0) | (old > b), b, old - 1)),
 }
+REDUCTIONS = tuple(name for name in _OPERATIONS if name not in ("exch", "cas"))
+_HALVES_OF_128_BITS = np.dtype([("low", "u8"), ("high", "u8")])
 
 
 @lowers("atom red")
 def _atomic(decoder: Decoder) -> Step:
     """`red` is `atom` without the first operand, which receives the old value."""
-    if "async" in decoder.unread or "b128" in decoder.unread:
-        raise UnsupportedError
-    name, ptx_type = decoder.choice(*_OPERATIONS), decoder.choice(*BITS, *INTEGERS, *FLOATS, *HALVES)
+    name, ptx_type = decoder.choice(*_OPERATIONS), decoder.choice(*BITS, *INTEGERS, *FLOATS, *HALVES, "b128")
     decoder.flag("noftz")
-    length, dtype = decoder.vector_length(), DTYPES[ptx_type]
+    is_wide = ptx_type == "b128"
+    if is_wide and name in REDUCTIONS:
+        raise UnknownInstructionError(f"'{decoder.opcode}.{name}' cannot have the type .b128")
+    ptx_type, length = ("b64", 2) if is_wide else (ptx_type, decoder.vector_length())
     is_atom, has_policy = decoder.opcode == "atom", "L2::cache_hint" in decoder.unread
     operands = decoder.operands(is_atom + 2 + (name == "cas") + has_policy)
     address, *sources = operands[is_atom : len(operands) - has_policy]
@@ -81,8 +85,6 @@ def _atomic(decoder: Decoder) -> Step:
         else []
     )
 
-    # A GPU flushes the subnormals of a float32 sum to zero in global memory, but not in shared memory.
-    in_global, in_shared = (_operation_for(name, ptx_type, flushes) for flushes in (True, False))
     decoder.block.writes_memory = True
     decoder.routine.may_poll |= has_result
     decoder.routine.may_spin_on_lock |= name in ("cas", "exch")
@@ -90,28 +92,97 @@ def _atomic(decoder: Decoder) -> Step:
     def apply(threads: ActiveThreads, targets: list[Target]) -> Update:
         # All operands are read before any result is written, since they may be the same registers.
         elements = [[threads.broadcast(parts[n](threads)) for parts in readers] for n in range(length)]
-        found = np.zeros((length, len(threads.lanes)), dtype)
-        for number, (values, old) in enumerate(zip(elements, found, strict=True)):
-            for target in targets:
-                positions = slice(None) if target.positions is None else target.positions
-                index = threads.broadcast(target.index) if target.positions is None else target.index
-                is_shared = target.store is threads.batch.shared
-                memory, own_values = target.element(number).view(dtype), [v[positions] for v in values]
-                old[positions] = _apply(in_shared if is_shared else in_global, memory, index, own_values)
-            if writers:
-                writers[number](threads, old)
+        if is_wide:
+            found = _update_wide(threads, targets, name, elements)
+        else:
+            found = _update_elements(threads, targets, name, ptx_type, elements, flushes=True)
+        for write, old in zip(writers, found, strict=False):
+            write(threads, old)
         threads.batch.has_polled |= has_result
-        return Update(name, elements[0], found[0])
+        if name != "cas":
+            return Update(name, elements[0], found[0])
+        expected, new = np.swapaxes(elements, 0, 1)
+        return Update(
+            name, elements[0], found[0], (found == expected).all(axis=0) & (found != new).any(axis=0)
+        )
 
     return lambda threads: access.update(threads, updating, base(threads), offset, apply)
 
 
+def reduce_into(
+    threads: ActiveThreads,
+    updating: Access,
+    addresses: Lanes,
+    name: str,
+    ptx_type: str,
+    values: list[Lanes],
+    flushes: bool,
+) -> None:
+    """Do what `red` does, for another instruction. `values` has an array for each element of the vector."""
+
+    def apply(threads: ActiveThreads, targets: list[Target]) -> Update:
+        found = _update_elements(threads, targets, name, ptx_type, [[own] for own in values], flushes)
+        return Update(name, values[:1], found[0])
+
+    access.update(threads, updating, addresses, 0, apply)
+
+
+def _update_elements(
+    threads: ActiveThreads,
+    targets: list[Target],
+    name: str,
+    ptx_type: str,
+    elements: list[list[Lanes]],
+    flushes: bool,
+) -> Lanes:
+    """Update each element of a vector with its operands, and return a row of old values for each."""
+    found = np.zeros((len(elements), len(threads.lanes)), DTYPES[ptx_type])
+    for target in targets:
+        # A GPU may flush the subnormals of a float32 sum in global memory, but never in shared memory.
+        operation = _operation_for(name, ptx_type, flushes and target.store is not threads.batch.shared)
+        for number, (operands, old) in enumerate(zip(elements, found, strict=True)):
+            _apply_at(threads, target, operation, target.element(number).view(old.dtype), operands, old)
+    return found
+
+
+def _update_wide(
+    threads: ActiveThreads, targets: list[Target], name: str, halves: list[list[Lanes]]
+) -> Lanes:
+    """Do what `_update_elements` does, for the two halves of a 128-bit value, which change together."""
+    operands = [
+        np.stack(pair, axis=1).view(_HALVES_OF_128_BITS).ravel() for pair in zip(*halves, strict=True)
+    ]
+    found = np.zeros(len(threads.lanes), _HALVES_OF_128_BITS)
+    for target in targets:
+        # An index counts words, so the items of this view overlap.
+        memory = np.ndarray(len(target.view) - 1, _HALVES_OF_128_BITS, target.view, strides=(8,))
+        _apply_at(threads, target, _OPERATIONS[name], memory, operands, found)
+    return np.array([found["low"], found["high"]])
+
+
+def _apply_at(
+    threads: ActiveThreads,
+    target: Target,
+    operation: _Operation,
+    memory: Lanes,
+    operands: list[Lanes],
+    old: Lanes,
+) -> None:
+    """Serve the threads of one target, and put the values that they find in `old`."""
+    positions = slice(None) if target.positions is None else target.positions
+    index = threads.broadcast(target.index) if target.positions is None else target.index
+    old[positions] = _apply(operation, memory, index, [values[positions] for values in operands])
+
+
+@cache
 def _operation_for(name: str, ptx_type: str, flushes_f32: bool) -> _Operation:
     """Return an operation for a type. The narrow float types need the GPU's rounding and NaNs."""
     if ptx_type not in (*HALVES, "f32"):
         return _OPERATIONS[name]
     floats = FloatType(ptx_type, flushes_f32 and ptx_type == "f32")
-    combine = {"min": np.fmin, "max": np.fmax}.get(name, lambda a, b: rounding.add(floats.format, "rn", a, b))
+    combine = (
+        partial(rounding.add, floats.format, "rn") if name == "add" else partial(min_or_max, name == "min")
+    )
 
     def elementwise(old: Lanes, b: Lanes) -> Lanes:
         return floats.encode(list(map(combine, floats.decode(old), floats.decode(b)))).view(old.dtype)

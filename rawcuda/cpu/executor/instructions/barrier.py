@@ -11,7 +11,8 @@ from rawcuda import raw
 from rawcuda.cpu.executor.batch import BARRIERS_PER_BLOCK, Batch
 from rawcuda.cpu.executor.code import Jump, Step, Transfers
 from rawcuda.cpu.executor.decoder import Decoder, lowers
-from rawcuda.cpu.executor.errors import FaultError, UnsupportedError
+from rawcuda.cpu.executor.errors import FaultError
+from rawcuda.cpu.executor.instructions.cluster import cluster_barrier
 from rawcuda.cpu.executor.instructions.warp import synchronize_warp
 from rawcuda.cpu.executor.threads import ActiveThreads, Reader, Writer
 from rawcuda.cpu.memory import Lanes
@@ -49,7 +50,7 @@ def _decode_barrier(decoder: Decoder) -> _Barrier:
 @lowers("bar barrier", terminator=True)
 def _barrier(decoder: Decoder) -> Step:
     if decoder.flag("cluster"):
-        raise UnsupportedError
+        return cluster_barrier(decoder)
     if decoder.flag("warp"):
         decoder.choice("sync")
         return synchronize_warp(decoder, decoder.operands(1)[0], lambda _warps, _mask: [])

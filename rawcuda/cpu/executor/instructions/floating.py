@@ -134,6 +134,12 @@ def _abs_or_negate(decoder: Decoder) -> Step:
     )
 
 
+def min_or_max(is_min: bool, a: Lanes, b: Lanes) -> Lanes:
+    """Return the lesser or the greater of floats. PTX orders -0 below +0, and prefers a number to a NaN."""
+    is_less = (a < b) | ((a == b) & np.signbit(a))
+    return np.where(np.isnan(a), b, np.where(np.isnan(b) | (is_less == is_min), a, b))
+
+
 @lowers("min max", types=_FLOAT_TYPES)
 def _min_or_max(decoder: Decoder) -> Step:
     ptx_type, is_min = decoder.choice(*_FLOAT_TYPES), decoder.opcode == "min"
@@ -141,8 +147,7 @@ def _min_or_max(decoder: Decoder) -> Step:
 
     def choose(a: Lanes, b: Lanes) -> Lanes:
         x, y = (np.abs(a), np.abs(b)) if by_magnitude else (a, b)
-        is_less = (x < y) | ((x == y) & np.signbit(x))  # PTX orders -0 below +0.
-        result = np.where(np.isnan(x), y, np.where(np.isnan(y) | (is_less == is_min), x, y))
+        result = min_or_max(is_min, x, y)
         if xors_signs:
             result = np.where(np.signbit(a) != np.signbit(b), -result, result)
         return np.where(np.isnan(a) | np.isnan(b), np.nan, result) if keeps_nan else result

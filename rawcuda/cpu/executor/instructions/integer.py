@@ -18,7 +18,7 @@ from rawcuda.ptx.syntax import Name
 
 _PACKED_TYPES = ("s16x2", "u16x2")
 _Binary = Callable[[Lanes, Lanes], Lanes]
-_VIDEO_OPERATIONS: dict[str, _Binary] = {
+VIDEO_OPERATIONS: dict[str, _Binary] = {
     "add": np.add,
     "sub": np.subtract,
     "avrg": lambda a, b: (a + b + (a + b >= 0)) >> 1,
@@ -123,7 +123,7 @@ def _packed_video(decoder: Decoder) -> Step:
     name, count = decoder.opcode[1:-1], int(decoder.opcode[-1])
     result = "u32" if name == "set" else decoder.choice("s32", "u32")
     left, right = decoder.choice("s32", "u32"), decoder.choice("s32", "u32")
-    operation = INTEGER_TESTS[decoder.choice(*INTEGER_TESTS)] if name == "set" else _VIDEO_OPERATIONS[name]
+    operation = INTEGER_TESTS[decoder.choice(*INTEGER_TESTS)] if name == "set" else VIDEO_OPERATIONS[name]
     limits = np.iinfo(f"{DTYPES[result].kind}{4 // count}") if decoder.flag("sat") else np.iinfo(np.int64)
     accumulates = decoder.flag("add")
 

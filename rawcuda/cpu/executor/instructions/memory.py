@@ -1,4 +1,4 @@
-"""Loads, stores, conversions between state spaces, and asynchronous copies."""
+"""Loads, stores, fences, and conversions between state spaces."""
 
 from __future__ import annotations
 
@@ -6,21 +6,21 @@ import numpy as np
 
 from rawcuda.cpu.executor import access
 from rawcuda.cpu.executor.access import WINDOWS, Access
-from rawcuda.cpu.executor.batch import AsyncCopy
+from rawcuda.cpu.executor.clusters import FIRST_REMOTE_ADDRESS
 from rawcuda.cpu.executor.code import Step
 from rawcuda.cpu.executor.decoder import Address, Decoder, lowers
 from rawcuda.cpu.executor.errors import InvalidPtxError, UnsupportedError
-from rawcuda.cpu.executor.registers import Register
 from rawcuda.cpu.executor.threads import ActiveThreads
 from rawcuda.cpu.executor.types import BITS, DTYPES, FLOATS, HALVES, INTEGERS
 from rawcuda.cpu.memory import Lanes
-from rawcuda.ptx.syntax import Name, Operand
+from rawcuda.ptx.syntax import Operand
 
-_SPACES = ("global", "shared", "local", "const", "param", "shared::cta", "param::entry", "param::func")
+_SPACES: tuple[str, ...] = ("global", "shared", "local", "const", "param", "param::entry", "param::func")
+_SPACES += ("shared::cta", "shared::cluster")
 _ORDERS = ("relaxed", "acquire", "release", "acq_rel")
 _SCOPES = ("cta", "cluster", "gpu", "sys")
 _STORED_TYPES = (*BITS, *INTEGERS, *FLOATS, *HALVES, "b8", "u8", "s8", "b128")
-_CACHE_HINTS = ("L1::", "L2::")
+CACHE_HINTS = ("L1::", "L2::")
 _SPACE_OF_REGION = {"constant": "const", "arguments": "param"}
 
 
@@ -42,7 +42,7 @@ def decode_access(
     else:
         order, scope = decoder.option("weak", "volatile", *_ORDERS), decoder.option(*_SCOPES)
     # There are no caches here, so hints about them change nothing.
-    decoder.ignore(*_CACHE_HINTS)
+    decoder.ignore(*CACHE_HINTS)
     size = DTYPES[ptx_type].itemsize
     return Access(address.space, verb, size, vector_length, order or "weak", scope, address.pointer), address
 
@@ -77,7 +77,7 @@ def _load(decoder: Decoder) -> Step:
 
 @lowers("st")
 def _store(decoder: Decoder) -> Step:
-    if "async" in decoder.unread:
+    if "bulk" in decoder.unread:
         raise UnsupportedError
     if "const" in decoder.unread:
         raise InvalidPtxError("'st' cannot write to the .const state space")
@@ -109,10 +109,12 @@ def _convert_address(decoder: Decoder) -> Step:
 
 @lowers("isspacep")
 def _is_in_space(decoder: Decoder) -> Step:
-    space = decode_space(decoder)
+    includes_cluster, space = "shared::cluster" in decoder.unread, decode_space(decoder)
 
     def is_in_space(threads: ActiveThreads, addresses: Lanes) -> Lanes:
         inside = access.in_windows(addresses)
+        if space == "shared" and not includes_cluster and threads.batch.launch.cluster_size > 1:
+            return inside[space] & (addresses % 2**32 < FIRST_REMOTE_ADDRESS)
         if space in inside:
             return inside[space]
         table = threads.batch.launch.context.space
@@ -130,7 +132,7 @@ def _fence(decoder: Decoder) -> Step:
     """Every access is visible to all threads at once here, so only the search for races needs fences."""
     modifiers = set(decoder.unread)
     if "proxy" in modifiers or "mbarrier_init" in modifiers:
-        return _no_operation(decoder)
+        return no_operation(decoder)
     decoder.unread.clear()
     scope = next((scope for scope in _SCOPES if scope in modifiers), "gpu")
     order = next((order for order in ("acquire", "release") if order in modifiers), "acq_rel")
@@ -143,7 +145,7 @@ def _fence(decoder: Decoder) -> Step:
 
 
 @lowers("prefetch prefetchu applypriority discard griddepcontrol setmaxnreg pmevent")
-def _no_operation(decoder: Decoder) -> Step:
+def no_operation(decoder: Decoder) -> Step:
     """Hints have no effect here, since there are no caches."""
     decoder.unread.clear()
     return lambda _threads: None
@@ -154,74 +156,3 @@ def _create_cache_policy(decoder: Decoder) -> Step:
     decoder.unread.clear()
     write, zero = decoder.write(decoder.operands(1, 2, 3, 4)[0], "b64"), decoder.read(0, "b64")
     return lambda threads: write(threads, zero(threads))
-
-
-@lowers("cp")
-def _copy_async(decoder: Decoder) -> Step:
-    """`cp.async` reads at once, but writes only when it is waited for, so that a missing wait is noticed."""
-    decoder.choice("async")
-    if decoder.flag("commit_group"):
-        return _commit_copies
-    if wait := decoder.option("wait_group", "wait_all"):
-        # `wait_all` includes the copies that are not yet in a group, and so leaves -1 groups pending.
-        pending_groups = decoder.read(decoder.operands(1)[0] if wait == "wait_group" else -1, "s64")
-        return lambda threads: _finish_copies(threads, int(pending_groups(threads)[0]))
-    return _start_copy(decoder)
-
-
-def _start_copy(decoder: Decoder) -> Step:
-    decoder.choice("ca", "cg")
-    has_policy = "L2::cache_hint" in decoder.unread
-    decoder.ignore(*_CACHE_HINTS)
-    *addresses, size = decoder.operands(3 + has_policy, 4 + has_policy)[:3]
-    target, source = (decoder.address(operand, decode_space(decoder)) for operand in addresses)
-    if size not in (4, 8, 16) or not isinstance(size, int):
-        raise InvalidPtxError("the size of a 'cp.async' must be the constant 4, 8 or 16")
-    # An optional operand gives the number of bytes to read, or is a predicate that says to read none.
-    limit = decoder.instruction.operands[3] if len(decoder.instruction.operands) > 3 + has_policy else size
-    symbol = decoder.resolve(limit) if isinstance(limit, Name) else None
-    is_predicate = isinstance(symbol, Register) and symbol.dtype == bool
-    read_limit = decoder.read(limit, "pred" if is_predicate else "u32")
-    writing = Access("shared", "write", 4, size // 4, "async", pointer=target.pointer)
-
-    def step(threads: ActiveThreads) -> None:
-        limits = threads.broadcast(~read_limit(threads) * size if is_predicate else read_limit(threads))
-        words = _read_padded(threads, source, size, limits)
-        base = threads.broadcast(target.base(threads))
-        access.store(threads, writing, base, target.offset, list(words.T))
-
-    return step
-
-
-def _read_padded(threads: ActiveThreads, source: Address, size: int, limits: Lanes) -> Lanes:
-    """Return a row of `size` bytes for each thread, as 32-bit words. The bytes beyond its limit are zero."""
-    data, base = np.zeros((len(threads.lanes), size), np.uint8), threads.broadcast(source.base(threads))
-    if len(full := np.flatnonzero(limits >= size)):
-        reading = Access("global", "read", 4, size // 4, pointer=source.pointer)
-        words = access.load(threads.subset(full), reading, base[full], source.offset)
-        data.view(np.uint32)[full] = np.transpose(words)
-    for byte in range(int(limits[limits < size].max(initial=0))):
-        short = np.flatnonzero((limits < size) & (limits > byte))
-        reading = Access("global", "read", 1, pointer=source.pointer)
-        (data[short, byte],) = access.load(threads.subset(short), reading, base[short], source.offset + byte)
-    return data.view(np.uint32)
-
-
-def _commit_copies(threads: ActiveThreads) -> None:
-    threads.batch.groups_committed[threads.lanes] += 1
-
-
-def _finish_copies(threads: ActiveThreads, pending_groups: int) -> None:
-    """Write these threads' copies to shared memory, except those of their newest `pending_groups` groups."""
-    batch, remaining = threads.batch, []
-    for copy in batch.async_copies:
-        is_old = copy.group < batch.groups_committed[copy.lanes] - pending_groups
-        is_due = is_old & np.isin(copy.lanes, threads.lanes)
-        if is_due.any():
-            due = AsyncCopy(*(column[is_due] for column in copy))
-            batch.shared.views[4][due.first_word[:, None] + np.arange(due.words.shape[1])] = due.words
-            if batch.checker:
-                batch.checker.finish_copy(due)
-        if not is_due.all():
-            remaining.append(AsyncCopy(*(column[~is_due] for column in copy)))
-    batch.async_copies = remaining

@@ -8,5 +8,6 @@ those that `kinds` says it conflicts with, and requires each to be ordered befor
 - `messages` knows the order that fences and atomics give. It records them in the graph of `causality`, which
   `search` follows only for the few stamps that the clocks cannot order.
 
-`ordering` feeds both, and applies two more rules from `locks`. `reports` says what is missing in a race.
+`phases` adds the order of mbarriers and of clusters' barriers to that graph. `ordering` feeds them all,
+and applies two more rules from `locks`. `reports` says what is missing in a race.
 """

@@ -77,6 +77,10 @@ class Graph:
         if not all_of(is_start):
             self.extend(ends, groups[~is_start], SEEN, other=nodes[~is_start])
 
+    def keep_all(self) -> None:
+        """Treat all the nodes so far as released, because other threads can reach them through a barrier."""
+        self.kept_size = self.size
+
     def drop_unreleased(self) -> None:
         """Drop the nodes since the last release. Once their threads have exited, nothing leads to them."""
         self.rows[self.kept_size : self.size] = 0

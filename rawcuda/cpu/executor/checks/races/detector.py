@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import NoReturn
 
 import numpy as np
@@ -15,8 +16,6 @@ from rawcuda.cpu.executor.checks.races.causality import Graph
 from rawcuda.cpu.executor.checks.races.clocks import Event, Timeline
 from rawcuda.cpu.executor.checks.races.history import History
 from rawcuda.cpu.executor.checks.races.kinds import (
-    ASYNC_WRITE,
-    WEAK_WRITE,
     Conflict,
     Kind,
     conflict_between,
@@ -24,6 +23,7 @@ from rawcuda.cpu.executor.checks.races.kinds import (
 )
 from rawcuda.cpu.executor.checks.races.ordering import Ordering
 from rawcuda.cpu.executor.checks.races.recorder import Recorder
+from rawcuda.cpu.executor.checks.races.remote_accesses import RemoteAccesses
 from rawcuda.cpu.executor.checks.races.reports import Party
 from rawcuda.cpu.executor.checks.races.visits import Column, Visit, outermost_columns
 from rawcuda.cpu.executor.checks.requests import Request, Site
@@ -58,12 +58,14 @@ class RaceDetector:
         self._clocks = self.ordering.clocks
         self._shared = launch.new_history(batch.shared)
         self._recorder = Recorder(self._clocks, launch.timeline, launch.graph)
+        has_clusters = batch.launch.cluster_size > 1
+        self._remote = RemoteAccesses(batch, launch.timeline, self.ordering) if has_clusters else None
 
     def load(self, operation: CheckedOperation, request: Request, targets: list[Target]) -> None:
         if request.base is self._batch.launch.arguments_address:
             return
         for visit in self._visits(operation, request, targets, []):
-            if not visit.kind.is_weak:
+            if visit.kind.strength != "weak":
                 self._check_and_record(visit)
             else:
                 if columns := self._conflicting_columns(visit):
@@ -87,32 +89,36 @@ class RaceDetector:
             self.ordering.update(visit, update)
 
     def finish_copy(self, copy: AsyncCopy) -> None:
-        """Turn the writes of a `cp.async` that were in flight into ordinary writes of its threads, now."""
+        """Turn the accesses of a copy that were in flight into ordinary ones of its threads, now."""
         cells = self._shared.cells(copy.first_word, 0, 4, 4 * copy.words.shape[1])
-        in_flight = self._shared.column(outermost_columns(ASYNC_WRITE)[0])
-        if started := int(in_flight[cells].max()):
-            time = self._timeline.add(self._timeline.event_of(started))
+        in_flight, finished = Kind(copy.verb, "async"), Kind(copy.verb, "weak")
+        if started := int(self._shared.column(outermost_columns(in_flight)[0])[cells].max()):
+            event = self._timeline.event_of(started)._replace(first_node=self._launch.graph.kept_size)
             lanes = copy.lanes.repeat(len(cells) // len(copy.lanes))
-            self._shared.column(outermost_columns(WEAK_WRITE)[0])[cells] = time | self._clocks.ids[lanes]
+            stamps = self._timeline.add(event) | self._clocks.ids[lanes]
+            self._shared.column(outermost_columns(finished)[0])[cells] = stamps
         for column, stamps in self._shared.columns.items():
-            if isinstance(column, Column) and column.kind == ASYNC_WRITE:
+            if isinstance(column, Column) and column.kind == in_flight:
                 stamps[cells] = 0
 
     def pass_barrier(self, lanes: Lanes, numbers: Lanes, thread_counts: Lanes) -> None:
         self.ordering.pass_barrier(lanes, numbers, thread_counts)
-        if len(lanes) == self._batch.alive_count and not thread_counts.any():
+        if len(lanes) == self._batch.alive_count and not thread_counts.any() and not self._remote:
             # No earlier access to shared memory can race any more, unless it is still in flight.
             self._recorder.drop_postponed(self._shared)
             self._shared.columns = {
                 column: stamps
                 for column, stamps in self._shared.columns.items()
-                if self._batch.async_copies and isinstance(column, Column) and column.kind == ASYNC_WRITE
+                if self._batch.async_copies and isinstance(column, Column) and column.kind.strength == "async"
             }
 
     def finish(self) -> None:
-        """Leave the history complete, for the batches that follow."""
-        self._recorder.drop_postponed(self._shared)
-        self._recorder.record_for_later_batches()
+        """Note that all threads have exited, and leave the history complete for any batches that follow."""
+        if self._remote:
+            self._remote.check()
+        if self._batch.blocks.stop < math.prod(self._batch.launch.grid):
+            self._recorder.drop_postponed(self._shared)
+            self._recorder.record_for_later_batches()
 
     def allocated(self, addresses: list[int]) -> None:
         """Forget the accesses to the memory of new blocks, since `malloc` is ordered after `free`."""
@@ -135,9 +141,11 @@ class RaceDetector:
         site = Site.of(self._launch.kernel, operation.instruction, request.threads)
         time = self._timeline.add(Event(site, request.access, self._launch.graph.kept_size))
         kind = kind_of(operation, request.access)
-        return [
-            Visit(self._history_of(target.store), kind, time, request, target, elements) for target in targets
-        ]
+        visits = [Visit(self._history_of(t.store), kind, time, request, t, elements) for t in targets]
+        for visit in visits:
+            if self._remote and visit.history is self._shared:
+                self._remote.note(visit)
+        return visits
 
     def _history_of(self, store: Store) -> History:
         if store is self._batch.shared:
@@ -192,7 +200,7 @@ class RaceDetector:
 
         The second result has those that need no order because both accesses store the same value.
         """
-        if other == ASYNC_WRITE:
+        if other.strength == "async":
             first = int((earlier != 0).argmax())
             self._report(visit, first, other, int(earlier[first]))
         (suspects,) = (~self._clocks.precede(earlier, visit.cell_lanes, visit.stamps)).nonzero()
@@ -214,7 +222,8 @@ class RaceDetector:
         else:
             (suspects,) = (firsts != visit.stamps).nonzero()
         if len(suspects) and visit.kind.verb == "write":
-            rivals = np.searchsorted(visit.stamps, firsts[suspects]) + suspects % visit.cells_per_thread
+            _, first_indices, cell_of = np.unique(visit.cells, return_index=True, return_inverse=True)
+            rivals = first_indices[cell_of[suspects]]
             suspects = suspects[(visit.new_values(suspects) != visit.new_values(rivals)).any(axis=1)]
         if len(suspects):
             self._report(visit, int(suspects[0]), visit.kind, int(firsts[suspects[0]]))
@@ -226,6 +235,9 @@ class RaceDetector:
         timeline, lane = self._timeline, int(visit.cell_lanes[index])
         this = Party(visit.time, int(self._clocks.ids[lane]), visit.kind, timeline.event_of(visit.time))
         other = Party(stamp & ~timeline.id_mask, stamp & timeline.id_mask, kind, timeline.event_of(stamp))
-        missing = missing or reports.missing_order(this, other, self.ordering.has_polled(lane))
-        place = visit.request.place(int(np.searchsorted(visit.request.threads.lanes, lane)))
+        missing = missing or reports.missing_order(
+            this, other, self.ordering.suggest_order(lane), visit.history is self._shared
+        )
+        positions = visit.own(np.arange(len(visit.request.threads.lanes)))
+        place = visit.request.place(int(positions[index // visit.cells_per_thread]))
         raise reports.race_error(self._launch.kernel, self._batch, place, this, other, missing)

@@ -9,19 +9,19 @@ from typing import NamedTuple
 from rawcuda.cpu.executor.access import Access
 from rawcuda.cpu.executor.checks.operations import CheckedOperation
 
-# These say how far a fence or an atomic reaches. Each cluster is one block, and each launch is on one device.
+# These say how far a fence or an atomic reaches. Each launch is on one device.
 NO_SCOPE, BLOCK_SCOPE, DEVICE_SCOPE = range(3)
 
 
 def reach_of(scope: str | None) -> int:
-    return BLOCK_SCOPE if scope in ("cta", "cluster") else DEVICE_SCOPE
+    return BLOCK_SCOPE if scope == "cta" else DEVICE_SCOPE
 
 
 class Kind(NamedTuple):
     """All that matters about an access in deciding whether it conflicts with another."""
 
     verb: str
-    strength: str  # It is "weak", "volatile", "strong" or, for a `cp.async` that is in flight, "async".
+    strength: str  # It is "weak", "volatile", "strong" or, for a copy that is in flight, "async".
     scope: int = DEVICE_SCOPE
     polls: bool = False  # It reads a value by which its thread may learn of another's progress.
     skips_cache: bool = False  # It is a weak load that does not use the multiprocessor's cache.
@@ -36,19 +36,18 @@ class Kind(NamedTuple):
         return self.verb == "atomic update" and self.polls and self.scope == DEVICE_SCOPE
 
 
-ASYNC_WRITE = Kind("write", "async")
-WEAK_WRITE = Kind("write", "weak")
-WEAK_READ = Kind("read", "weak")
-
-
 def kind_of(operation: CheckedOperation, access: Access) -> Kind:
     verb, order = access.verb, access.order
+    if access.is_async:
+        return Kind(verb, "async")
+    if order == "mbarrier":
+        return Kind(verb, "strong")  # `phases` knows what a thread learns from this.
     if verb == "read" and order == "weak":
         if operation.is_expected_by_cas:
             # A loop around `atomicCAS` starts from a plain read, and is right whatever that returns.
             return Kind(verb, "strong")
         order = "volatile" if "cv" in operation.modifiers else order
-    if order in ("weak", "async"):
+    if order == "weak":
         return Kind(verb, order, skips_cache=operation.opcode == "ld" and "cg" in operation.modifiers)
     if order == "volatile":
         return Kind(verb, order, polls=verb == "read" and operation.is_compared)

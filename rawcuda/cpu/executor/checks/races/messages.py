@@ -192,10 +192,22 @@ class Messages:
 
     def arrive(self, lanes: Lanes, barriers: Lanes) -> None:
         """Leave all that some threads know at their barriers, for the threads that will depart from those."""
+        self.leave(lanes, self._at_barriers, barriers)
+
+    def leave(self, lanes: Lanes, places: Lanes, columns: Lanes) -> None:
+        """Add all that some threads know to their columns of `places`, which has three rows of nodes."""
         self.record_observations(lanes)
         self._record_fences(lanes)
-        for ends, nodes in zip(self._at_barriers, self._nodes, strict=True):
-            self._graph.join(ends, barriers, nodes.take(lanes))
+        for ends, nodes in zip(places, self._nodes, strict=True):
+            self._graph.join(ends, columns, nodes.take(lanes))
+
+    def collect(self, lanes: Lanes, left: Lanes) -> None:
+        """Let each of some threads know its column of `left` too. Threads that knew the same share a node."""
+        for nodes, news in zip(self._nodes, left, strict=True):
+            if len(chosen := np.flatnonzero(news)):
+                pairs, pair_of = np.unique(nodes[lanes[chosen]] << 32 | news[chosen], return_inverse=True)
+                joined = self._graph.add(causality.SEEN, pairs >> 32, other=pairs & 0xFFFF_FFFF)
+                nodes[lanes[chosen]] = joined[pair_of]
 
     def depart(self, lanes: Lanes, barriers: Lanes) -> None:
         self._nodes[:, lanes] = self._at_barriers[:, barriers]

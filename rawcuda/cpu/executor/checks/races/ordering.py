@@ -13,6 +13,7 @@ from rawcuda.cpu.executor.checks.races.clocks import BLOCK, Clocks, Timeline
 from rawcuda.cpu.executor.checks.races.kinds import BLOCK_SCOPE, DEVICE_SCOPE, NO_SCOPE, Kind, reach_of
 from rawcuda.cpu.executor.checks.races.locks import Locks
 from rawcuda.cpu.executor.checks.races.messages import Messages
+from rawcuda.cpu.executor.checks.races.phases import Phases
 from rawcuda.cpu.executor.checks.races.search import Searches
 from rawcuda.cpu.executor.checks.races.visits import Column, Visit
 from rawcuda.cpu.executor.instructions.barrier import barrier_indices
@@ -37,9 +38,13 @@ class Ordering:
         self._has_polled = np.zeros(batch.thread_count, bool)
         self._messages: Messages | None = None
         self._locks: Locks | None = None
+        self._phases: Phases | None = None
 
-    def has_polled(self, lane: int) -> bool:
-        return bool(self._has_polled[lane])
+    def suggest_order(self, lane: int) -> str | None:
+        """Say how a thread's own way of waiting could be made to order an access, if it has one."""
+        if self._phases and self._phases.has_used_mbarrier(lane):
+            return reports.MBARRIER_ORDER
+        return reports.FLAG_ORDER if self._has_polled[lane] else None
 
     def _start_messages(self) -> Messages:
         if self._messages is None:
@@ -101,6 +106,15 @@ class Ordering:
             self._messages.arrive(lanes, barriers)
         self.clocks.arrive(lanes, barriers, self._timeline.now)
 
+    @property
+    def phases(self) -> Phases:
+        self._phases = self._phases or Phases(self._batch, self.clocks, self._start_messages(), self._graph)
+        return self._phases
+
+    def arrive_at_phase(self, lanes: Lanes, barriers: Lanes) -> None:
+        self._let_others_into_locks(lanes)
+        self.phases.arrive(lanes, barriers, self._timeline.now)
+
     def _synchronize_tiles(self, lanes: Lanes, level: int) -> None:
         if self._messages:
             self._share_messages(lanes, lanes - self.clocks.ids[lanes] % (1 << level), level)
@@ -158,11 +172,9 @@ class Ordering:
         if not (self._messages or visit.kind.polls or _is_release(visit)):
             return
         messages, lanes, scope = self._start_messages(), visit.lanes, _acquired_scope(visit)
-        old, first, new = (
-            visit.own(unsigned(v)) for v in (update.old, update.operands[0], update.operands[-1])
-        )
+        old, new = (visit.own(unsigned(values)) for values in (update.old, update.operands[-1]))
         is_cas = update.name == "cas"
-        writes = (old == first) & (old != new) if is_cas else np.ones(len(lanes), bool)
+        writes = visit.own(update.swapped) if is_cas else np.ones(len(lanes), bool)
         scopes = scope if is_cas else np.maximum(messages.take_scope_just_fenced(lanes), scope)
         if self._locks and not visit.kind.polls:
             self._locks.note_dependence(lanes, visit.locations)
@@ -191,6 +203,14 @@ class Ordering:
             self._start_messages().observe(visit.lanes, visit.locations, releases, stamps, scopes)
         if self._locks and visit.kind.strength == "strong":
             self._locks.note_dependence(visit.lanes, visit.locations)
+
+    def find_unknown_to_blocks(self, stamps: Lanes, locations: Lanes, blocks: Lanes) -> int | None:
+        """Return the index of an access that happened before no thread of its block in `blocks`."""
+        messages, nodes = self._start_messages(), np.zeros(len(self._batch.blocks), np.int64)
+        messages.record_observations(np.arange(self._batch.thread_count))
+        self._graph.join(nodes, self._batch.block_of, messages.learnt)
+        scopes = np.full(len(stamps), DEVICE_SCOPE)
+        return self._searches.first_unordered(stamps, nodes[blocks], scopes, locations)
 
     def find_unordered(
         self, visit: Visit, suspects: Lanes, kind: Kind, earlier: Lanes

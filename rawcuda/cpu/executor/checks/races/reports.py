@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+from rawcuda.cpu.executor.access import Access
 from rawcuda.cpu.executor.batch import Batch
 from rawcuda.cpu.executor.checks.races.clocks import BLOCK, WARP, Event
 from rawcuda.cpu.executor.checks.races.kinds import DEVICE_SCOPE, Conflict, Kind, conflict_between
@@ -15,6 +16,14 @@ from rawcuda.cpu.executor.program import Kernel
 UNFENCED_LOCK = (
     "the other thread took a lock, and stored with no fence of a wide enough scope after that; "
     "a __threadfence() must follow the atomicCAS"
+)
+FLAG_ORDER = (
+    "If a flag or a lock is meant to order them, "
+    "the other thread needs a __threadfence() between its access and setting that"
+)
+MBARRIER_ORDER = (
+    "If an mbarrier is meant to order them, "
+    "the other thread must arrive after its access, and this one must wait before its own"
 )
 
 
@@ -33,7 +42,11 @@ def race_error(
     block, thread = batch.launch.coordinates(*divmod(other.thread_id, 1 << BLOCK))
     site, access, _ = other.event
     own_block, own_rank = divmod(this.thread_id, 1 << BLOCK)
-    rival = "its own cp.async" if this.thread_id == other.thread_id else f"another thread's {access.verb}"
+    rival = (
+        f"its own {_copy_name(access)}"
+        if this.thread_id == other.thread_id
+        else f"another thread's {access.verb}"
+    )
     return FaultError(
         (own_block - batch.blocks.start) * batch.launch.threads_per_block + own_rank,
         f"{place} races with {rival}",
@@ -45,6 +58,10 @@ def race_error(
             missing,
         ],
     )
+
+
+def _copy_name(access: Access) -> str:
+    return "cp.async.bulk" if access.order == "bulk" else "cp.async"
 
 
 def missing_fence(searches: Searches, node: int, stamp: int) -> str | None:
@@ -63,12 +80,15 @@ def missing_fence(searches: Searches, node: int, stamp: int) -> str | None:
     return None
 
 
-def missing_order(this: Party, other: Party, has_polled: bool) -> str:
+def missing_order(this: Party, other: Party, suggestion: str | None, is_shared: bool) -> str:
     """Say what would order two accesses, between which there is no fence that could be widened."""
     distance = this.thread_id ^ other.thread_id
     if other.kind.strength == "async":
-        then = ", and then a barrier" if distance else ""
-        return f"the cp.async is still in flight; it needs a cp.async.wait_group that covers it{then}"
+        access, then = other.event.access, ", and then a barrier" if distance else ""
+        if access.order == "bulk" and access.verb == "write":
+            return "the copy is still in flight; this thread must first wait for the mbarrier that it signals"
+        name = _copy_name(access)
+        return f"the {name} is still in flight; it needs a {name}.wait_group that covers it{then}"
     if conflict_between(this.kind, other.kind) is Conflict.DIFFERENT_BLOCKS:
         return (
             "the threads are in different blocks, and an access of block scope is atomic only in its own; "
@@ -76,18 +96,17 @@ def missing_order(this: Party, other: Party, has_polled: bool) -> str:
         )
     if this.time == other.time:
         return "the threads store different values in the same instruction; let one store, or use an atomic"
+    if other.event.access.order == "bulk" and other.kind.verb == "write":
+        return "the copy has signalled an mbarrier, and this thread has not waited for that phase of it"
     if distance < 1 << WARP:
         remedy = "the threads are in one warp, with no __syncwarp() or __syncthreads() between the accesses"
     elif distance < 1 << BLOCK:
         remedy = "the threads are in one block, with no __syncthreads() between the accesses"
+    elif is_shared:
+        remedy = "the threads are in different blocks of a cluster, with no cluster sync between the accesses"
     else:
         remedy = (
             "the threads are in different blocks, and nothing orders the accesses; "
             "make both atomic, or put a grid sync or the end of a kernel between them"
         )
-    if has_polled:
-        remedy += (
-            ". If a flag or a lock is meant to order them, "
-            "the other thread needs a __threadfence() between its access and setting that"
-        )
-    return remedy
+    return f"{remedy}. {suggestion}" if suggestion else remedy

@@ -58,9 +58,7 @@ class Trace:
         self.cells = cells if len(target.index) == len(lanes) else cells[None].repeat(len(lanes), 0).ravel()
         self.cells_per_thread = count = access.nbytes // self.history.cell_bytes
         self.cell_lanes = lanes if count == 1 else lanes.repeat(count)
-        self.stamps = self.time | (
-            ids if count == 1 and len(lanes) == len(ids) else ids.take(self.cell_lanes)
-        )
+        self.stamps = self.time | (ids.take(self.cell_lanes))
 
 
 class Visit(Trace):
