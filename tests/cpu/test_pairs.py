@@ -13,17 +13,21 @@ from tests.support import needs_package
 
 PAIRS = Path(__file__).with_name("pairs")
 KINDS = {"uninitialized": "uninitialized", "bounds": "out_of_bounds"}
+NEED_SM_90 = ("asynchronous", "modern_libraries")
+# In those two files, the kind of a report is a race unless the kernel's name ends in one of these.
+ENDINGS = ("out_of_bounds", "uninitialized", "misaligned", "freed", "barrier")
 # Each build is a file, the options of nvcc or None for NVRTC, and the block that has the first role.
 BUILDS = [
     *((name, options, 0) for name in ("barriers", "messages", *KINDS) for options in (None, "-G")),
     ("messages", None, 1),
     ("libraries", "-lineinfo", 0),
+    *((name, "-lineinfo", 0) for name in NEED_SM_90),
 ]
 CASES = [
     pytest.param(build, name, int(grid), int(block), words, id="-".join(map(str, [*build, name])))
     for build in BUILDS
     for grid, block, words, name in re.findall(
-        r"// (\d+) x (\d+): (.*)\nKERNEL\((\w+)\)", (PAIRS / f"{build[0]}.cu").read_text()
+        r"// (\d+) x (\d+): (.*)\nKERNEL\((\w+)", (PAIRS / f"{build[0]}.cu").read_text()
     )
 ]
 pytestmark = needs_package("cuda-bindings")
@@ -36,7 +40,17 @@ def compiled(name, options, first, *defines):
     if not shutil.which("nvcc"):
         pytest.skip("needs nvcc")
     return subprocess.check_output(
-        ["nvcc", "-w", "-ptx", "-arch=sm_80", options, *defines, source, "-o", "-"]
+        [
+            "nvcc",
+            "-w",
+            "-ptx",
+            f"-arch=sm_{'90a' if name in NEED_SM_90 else 80}",
+            options,
+            *defines,
+            source,
+            "-o",
+            "-",
+        ]
     )
 
 
@@ -59,18 +73,25 @@ def versions_of(ctx):
     return versions_of
 
 
+def kind_of(file, kernel):
+    if file in NEED_SM_90:
+        return next((ending for ending in ENDINGS if kernel.endswith(ending)), "race")
+    return "barrier" if "mask" in kernel else KINDS.get(file, "race")
+
+
 def test_every_kernel_has_its_comment():
     kernels = sum(path.read_text().count("\nKERNEL(") for path in PAIRS.glob("*.cu"))
     assert len({(case.values[0][0], case.values[1]) for case in CASES}) == kernels
 
 
 @pytest.mark.parametrize(("build", "name", "grid", "block", "words"), CASES)
-def test_a_pair(ctx, versions_of, build, name, grid, block, words):
+def test_a_pair(ctx, versions_of, monkeypatch, build, name, grid, block, words):
+    monkeypatch.setattr("rawcuda.cpu.executor.stalls._PATIENCE_SECONDS", 0)
     options = {"grid": grid, "block": block, "cooperative": name.startswith("cooperative")}
     wrong, right = (module.kernels[name] for module in versions_of(build))
     assert mistake_of(right, *three_buffers(ctx), **options) is None
     if words != "correct":
         error = mistake_of(wrong, *three_buffers(ctx), **options)
         assert words in str(error)
-        assert error.kind == ("barrier" if "mask" in name else KINDS.get(build[0], "race"))
-        assert f"{build[0]}.cu:" in str(error)
+        assert error.kind == kind_of(build[0], name)
+        assert re.search(rf"{build[0]}\.cu:|sm90\.h:", str(error))

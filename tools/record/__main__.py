@@ -13,6 +13,7 @@ import numpy as np
 
 import rawcuda
 from tools.record import FOLDER, cases, instructions, printing, textures, values
+from tools.record.kernels import record as kernels
 
 FORMAT = 1
 
@@ -29,6 +30,7 @@ with rawcuda.Context(driver="cuda") as ctx:
             results[f"{case.text} -> {case.result}"] = found.astype(f"<u{values.width(case.result) // 8}")
 np.savez_compressed(folder / "instructions.npz", allow_pickle=False, **results)
 textures.record(folder)
+kernels.record(folder)
 
 on_gpu = os.environ | {"RAWCUDA_DRIVER": "cuda"}
 output = subprocess.check_output(

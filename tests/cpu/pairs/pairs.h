@@ -12,7 +12,7 @@
 #define EITHER(wrong, right) wrong
 #endif
 
-#define KERNEL(name) extern "C" __global__ void name(int* data, int* flags, int* fresh)
+#define KERNEL(name, ...) extern "C" __global__ void __VA_ARGS__ name(int* data, int* flags, int* fresh)
 #define T threadIdx.x
 #define B blockIdx.x
 #define ID (blockIdx.x * blockDim.x + threadIdx.x)
