@@ -7,6 +7,7 @@ import subprocess
 import sys
 from collections.abc import Callable
 from functools import partial
+from pathlib import Path
 
 import numpy as np
 
@@ -48,6 +49,13 @@ def run() -> Result:
         def axpy(count: int) -> Callable[[], None]:
             return partial(finished, vector["axpy"], y, x, 2, count, grid=count // 256, block=256)
 
+        halves = ctx.upload(np.random.default_rng(0).random(SIDE**2).astype(np.float16))
+        tensor_cores = ctx.compile(Path(__file__).with_name("tensor_cores.cu")).kernels
+
+        def fp16_product(name: str) -> tuple[int, Callable[[], None]]:
+            geometry = {"grid": (SIDE // 32, SIDE // 32), "block": 128}
+            return SIDE**2 // 8, partial(finished, tensor_cores[name], y, halves, halves, SIDE, **geometry)
+
         tiles = (SIDE // 16, SIDE // 16)
         work: dict[str, tuple[int, Callable[[], None]]] = {
             "axpy, 2^20 threads": (THREADS, axpy(THREADS)),
@@ -60,6 +68,8 @@ def run() -> Result:
                 SIDE**2,
                 partial(finished, matrix["multiply"], y, x, x, SIDE, grid=tiles, block=(16, 16)),
             ),
+            "fp16 512 x 512 product with wmma": fp16_product("with_wmma"),
+            "fp16 512 x 512 product with mma.sync": fp16_product("with_mma"),
         }
         seconds = interleaved({name: launch for name, (_, launch) in work.items()}, 3)
         peak = max(peak_bytes(launch) for _, launch in work.values())
@@ -67,6 +77,7 @@ def run() -> Result:
     figures = {name: seconds[name] / count * 1e9 for name, (count, _) in work.items()}
     small, large, *_ = figures.values()
     targets = [Target("working memory in MiB", peak / 2**20, 1024)]
+    targets += [Target(f"seconds for the {name}", seconds[name], 2) for name in work if "fp16" in name]
     notes = [f"16 times the threads take {16 * large / small:.1f} times as long"]
     notes += [f"{name} takes {value:.3f} s" for name, value in seconds.items()]
     environment = os.environ | {"NUMBA_ENABLE_CUDASIM": "1"}
