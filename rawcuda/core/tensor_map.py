@@ -217,8 +217,6 @@ def _require_support(state: ContextState) -> None:
     device = state.device
     if state.device_attribute(raw.CU_DEVICE_ATTRIBUTE_TENSOR_MAP_ACCESS_SUPPORTED):
         return
-    if state.capabilities.host_address:
-        raise DriverError("the CPU driver has no tensor maps yet; they need a GPU of compute capability 9.0")
     major, minor = device.compute_capability
     raise DriverError(
         f"tensor maps need compute capability 9.0 or later, and {device.name} has {major}.{minor}"

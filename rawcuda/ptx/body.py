@@ -17,7 +17,7 @@ _STATEMENT = re.compile(
       | (?P<label>{IDENTIFIER})\s*+:(?!:)
       | (?P<instruction>
             (?:@\s*+(?P<negated>!?)\s*+(?P<guard>{IDENTIFIER})\s*+)?
-            (?P<opcode>[a-z]\w*+)(?P<modifiers>(?>(?:\s*+\.[a-zA-Z1-3][\w:]*+)*))(?P<operands>[^;]*+);)
+            (?P<opcode>[a-z]\w*+)(?P<modifiers>(?>(?:\s*+\.[a-zA-Z1-5][\w:]*+)*))(?P<operands>[^;]*+);)
       | (?P<location>{LOC_DIRECTIVE})
       | (?P<directive>\.(?P<name>pragma|callprototype|calltargets|branchtargets)\b
             (?P<arguments>{UP_TO_A_SEMICOLON});)

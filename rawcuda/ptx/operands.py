@@ -90,7 +90,7 @@ class _OperandParser:
         token = self._tokens.pop()
         if token in UNARY_OPERATORS:
             value = self._nested(self._term)
-            if token == "!" and isinstance(value, Name):
+            if token in ("!", "-") and isinstance(value, Name):  # Only `vmad` takes a minus.
                 return value._replace(negated=True)
             return constants.apply_unary(token, value)
         if token == "(" and self._tokens[-1] in CASTS:

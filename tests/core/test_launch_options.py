@@ -100,7 +100,6 @@ def test_a_cooperative_launch(ctx):
         rotate.launch(x, grid=most + 1, block=32, cooperative=True)
 
 
-@only_gpu
 def test_a_cluster_launch(ctx, kernels):
     out = ctx.alloc(8, np.uint32)
     once(kernels["rank_in_cluster"], out, grid=8, cluster=4)
@@ -124,7 +123,6 @@ def test_clusters_of_16_and_their_occupancy(ctx, kernels):
         kernel.cluster_occupancy(256)
 
 
-@only_gpu
 def test_a_kernel_that_requires_a_cluster(ctx, kernels):
     body = "(.param .u64 p) .reqnctapercluster 4 { .reg .b64 a; .reg .b32 n; ld.param.u64 a, [p];"
     body += "mov.u32 n, %nctaid.x; st.u32 [a], n; ret; }"

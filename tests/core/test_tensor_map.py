@@ -1,4 +1,4 @@
-"""Tensor maps. Their rules are checked on every driver, and only a GPU can make one."""
+"""Tensor maps: their rules, and kernels that copy through them."""
 
 import math
 
@@ -11,7 +11,7 @@ import rawcuda
 from rawcuda import raw
 from rawcuda.core.tensor_map import Tiling, driver_arguments, violations
 from rawcuda.core.types.layout import Layout, Region
-from tests.support import is_allocated, load, once, only_cpu, only_gpu, refused
+from tests.support import is_allocated, load, once, only_gpu, refused
 
 MATRIX = np.arange(40 * 64, dtype=np.float32).reshape(40, 64)
 
@@ -64,12 +64,6 @@ def test_a_broken_rule_is_named(ctx, view, box, options, message):
         (view(buffer) if view else buffer).tensor_map(box, **options)
 
 
-@only_cpu
-def test_the_cpu_driver_says_what_it_lacks(ctx):
-    with refused(rawcuda.DriverError, "the CPU driver has no tensor maps yet"):
-        ctx.upload(MATRIX).tensor_map((8, 8))
-
-
 def mostly(random, usual, odd):
     return random.choice(odd if random.random() < 0.04 else usual)
 
@@ -118,7 +112,6 @@ def test_our_verdicts_are_the_drivers(cu, ctx, kernels, random):
     assert verdicts == {False, True}
 
 
-@only_gpu
 def test_a_kernel_reads_boxes(ctx, kernels):
     buffer = ctx.upload(MATRIX)
     plain = buffer.tensor_map((4, 8), l2_promotion=128)
@@ -133,7 +126,6 @@ def test_a_kernel_reads_boxes(ctx, kernels):
         )
 
 
-@only_gpu
 @pytest.mark.parametrize("swizzle", [32, 64, 128])
 def test_a_swizzle_permutes_the_chunks_of_each_row(ctx, kernels, swizzle):
     found = read_box(ctx, kernels, ctx.upload(MATRIX).tensor_map((8, swizzle // 4), swizzle=swizzle), 0, 0)
@@ -152,7 +144,6 @@ def test_pytorch_tensors_are_copied_through_maps(ctx, kernels, torch, dtype):
     assert torch.equal(target.float(), source.float())
 
 
-@only_gpu
 def test_a_map_and_a_graph_keep_the_buffer_alive(ctx, kernels):
     buffer, out = ctx.upload(MATRIX), ctx.zeros(32, np.uint8)
     address, tensor_map = buffer.address, buffer.tensor_map((1, 8))
@@ -167,7 +158,6 @@ def test_a_map_and_a_graph_keep_the_buffer_alive(ctx, kernels):
     assert not is_allocated(address)
 
 
-@only_gpu
 def test_a_launch_checks_the_map(ctx, kernels, other_ctx):
     buffer, out = ctx.upload(MATRIX), ctx.zeros(32, np.uint8)
     tensor_map = buffer.tensor_map((1, 8))
@@ -182,7 +172,6 @@ def test_a_launch_checks_the_map(ctx, kernels, other_ctx):
         once(kernels["read_box"], tensor_map, 32, 0, 0, out)
 
 
-@only_gpu
 def test_it_works_in_debug_mode(kernels, debugged):
     tensor_map = debugged.upload(MATRIX).tensor_map((4, 8))
     found = read_box(debugged, load(debugged, "tensor_maps").kernels, tensor_map, 2, 12)

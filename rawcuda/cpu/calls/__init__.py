@@ -14,6 +14,7 @@ from rawcuda.cpu.calls import (  # noqa: F401
     modules,
     pools,
     streams,
+    tensor_maps,
     textures,
     virtual,
 )

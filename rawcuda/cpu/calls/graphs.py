@@ -218,5 +218,5 @@ def _set_kernel(system: System, node: Node, parameters: Out) -> None:
         getattr(parameters[0], field[0]) for field in parameters[0]._fields_[:10]
     )
     node.work = checked_launch(
-        system.find(function.value, Function), dimensions, table, extra, node.work.is_cooperative
+        system.find(function.value, Function), dimensions, table, extra, node.work.attributes
     )

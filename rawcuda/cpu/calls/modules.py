@@ -12,6 +12,7 @@ from pathlib import Path
 
 from rawcuda import raw
 from rawcuda.cpu.calls.allocations import allocate
+from rawcuda.cpu.calls.cluster_limits import ClusterLimits
 from rawcuda.cpu.calls.devices import MAX_THREADS, SHARED_BYTES, SHARED_BYTES_ON_REQUEST, write_text
 from rawcuda.cpu.calls.images import ARCHITECTURE, read_image, select_ptx, target_of
 from rawcuda.cpu.calls.table import Out, call, put, put_if_asked
@@ -47,6 +48,7 @@ class Function:
         self.symbol = self.declaration.name.encode()
         self.dynamic_shared_limit = SHARED_BYTES - kernel.static_shared_bytes
         self.preferred_carveout = -1
+        self.clusters = ClusterLimits(self.declaration)
         directives = self.declaration.directives
         self.required_block = (*directives["reqntid"], 1, 1)[:3] if "reqntid" in directives else None
         self.max_threads = min(
@@ -148,6 +150,7 @@ def cuFuncGetAttribute(system: System, value: Out, attribute: int, handle: int) 
         raw.CU_FUNC_ATTRIBUTE_BINARY_VERSION: ARCHITECTURE,
         raw.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES: max(function.dynamic_shared_limit, 0),
         raw.CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT: function.preferred_carveout,
+        **function.clusters.attributes,
     }
     put(value, answers.get(attribute, 0))
 
@@ -159,6 +162,8 @@ def cuFuncSetAttribute(system: System, handle: int, attribute: int, value: int) 
         limit = SHARED_BYTES_ON_REQUEST - function.kernel.static_shared_bytes
         require(0 <= value <= limit, f"dynamic shared memory must be 0 to {limit:,} bytes, got {value:,}")
         function.dynamic_shared_limit = value
+    elif attribute in function.clusters.attributes:
+        function.clusters.set_attribute(attribute, value)
     else:
         require(attribute == raw.CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT and -1 <= value <= 100)
         function.preferred_carveout = value
