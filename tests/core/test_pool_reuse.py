@@ -2,6 +2,7 @@
 
 import itertools
 import random
+import signal
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -12,7 +13,7 @@ from hypothesis import strategies as st
 import rawcuda
 from rawcuda.core.memory.pool_heap import Heap, class_bytes, size_class
 from rawcuda.raw.capabilities import CAPABILITIES_SYMBOL
-from tests.support import Spy, refused
+from tests.support import Spy, only_cpu, refused
 
 MIB = 1 << 20
 
@@ -152,3 +153,21 @@ def test_any_spelling_of_a_shape_or_dtype(ctx, shape, dtype, expected):
 def test_a_bad_shape(ctx, shape, message):
     with refused(rawcuda.ArgumentError, message):
         ctx.create_pool().alloc(shape, np.uint8)
+
+
+@only_cpu
+def test_trim_recovers_the_rest_of_a_segment_that_ctrl_c_lost(cutting, monkeypatch):
+    pool = cutting.create_pool()
+    kept = [pool.upload(np.full(1000, number, np.uint8)) for number in range(3)]
+    with monkeypatch.context() as patch:
+        patch.setattr(Heap, "_insert", lambda *_: signal.raise_signal(signal.SIGINT))
+        with pytest.raises(KeyboardInterrupt):
+            pool.alloc(MIB, np.uint8)
+    assert pool.used_bytes == 32 * MIB
+    pool.trim()
+    assert pool.used_bytes == 3 * 1024
+    pool.alloc(31 * MIB, np.uint8).fill(9)
+    assert [buffer.download().max() for buffer in kept] == [0, 1, 2]
+    del kept
+    pool.trim()
+    assert pool.reserved_bytes == 0

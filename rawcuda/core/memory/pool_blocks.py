@@ -146,6 +146,11 @@ class PoolBlocks:
                     return
                 self._merge(block)
 
+    def recover_lost_ranges(self) -> None:
+        """Undo the harm of Ctrl-C while a block was being cut, which can lose the whole rest of a segment."""
+        with self._lock:
+            self._heap.recover({block.address: block.nbytes for block in self.blocks})
+
     def reserved_bytes(self) -> int:
         code = raw.CU_MEMPOOL_ATTR_RESERVED_MEM_CURRENT
         self.state.cu.cuMemPoolGetAttribute(self.handle, code, byref(nbytes := c_uint64()))
@@ -184,10 +189,8 @@ class PoolBlocks:
     def _classify_newest(self) -> None:
         """Make the newest block one of a size class. If a smaller buffer is using it, it shrinks to fit."""
         for block in list(self._unclassed):
-            lease, user = (
-                block.watch(),
-                block.allocation(),
-            )  # While the lease is held, the block stays in use.
+            # While the lease is held, the block stays in use.
+            lease, user = block.watch(), block.allocation()
             if lease is None and self.spare.pop(block, block) is block:
                 continue  # Another thread has just taken it.
             self._unclassed.discard(block)

@@ -77,6 +77,18 @@ class Heap:
             end += after
         self._insert(start, end - start)
 
+    def recover(self, taken: dict[int, int]) -> None:
+        """Free what Ctrl-C has left neither free nor taken. `taken` has each range's start and size."""
+        known = taken | self._size_from
+        boundaries = sorted({*known, *(start + nbytes for start, nbytes in self.segments.items())})
+        for start, nbytes in self.segments.items():
+            end = start + nbytes
+            while start < end:
+                if start not in known:
+                    known[start] = boundaries[bisect.bisect_right(boundaries, start)] - start
+                    self.give_back(start, known[start])
+                start += known[start]
+
     # These two make their calls first. Ctrl-C can then lose a range, but cannot leave the tables at odds.
 
     def _insert(self, start: int, nbytes: int) -> None:

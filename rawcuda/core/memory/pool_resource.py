@@ -94,6 +94,7 @@ class PoolResource(Resource):
         if lease := self.lease:
             with self.state.activated() as cu:
                 wait_for_stream(self.state, self.blocks.stream)
+                self.blocks.recover_lost_ranges()
                 self.blocks.release_unused(keep_bytes=0)
                 # Only this call tells the driver that the frees are done.
                 cu.cuStreamSynchronize(self.blocks.stream)
