@@ -4,15 +4,18 @@ On a GPU these are CUDA tensors. On the CPU driver they are host tensors over th
 the adapter is told to take those for device tensors.
 """
 
+import signal
 import sys
 import warnings
 import weakref
+from functools import partial
 
 import numpy as np
 import pytest
 
 import rawcuda
 from rawcuda.core.adapters import PYTORCH
+from rawcuda.core.launch.accelerator import describe_launch_path
 from rawcuda.core.types import location
 from tests.core.test_launch_stubs import needs_accelerator
 from tests.support import ROOT, load, refused
@@ -81,6 +84,21 @@ def test_only_the_first_tensor_of_a_dtype_takes_the_general_path(ctx, to_device)
     assert ["pack" in python_calls_in(lambda: scale(tensor, 2, 4)) for _ in range(3)] == [True, False, False]
     ctx.synchronize()
     assert tensor.tolist() == [8] * 4
+
+
+def test_ctrl_c_while_a_stub_learns_about_pytorch_is_not_lost(ctx, to_device, monkeypatch):
+    if describe_launch_path() != "the C accelerator":
+        pytest.skip("only the C stubs use DLPack's table of functions")
+    scale = ctx.load(ROOT / "ptx/vector.ptx").kernels["scale"].prepare(grid=1, block=4, stream="current")
+    scale(tensor := to_device(torch.ones(4)), 2, 4)
+    fresh = ctx.load(ROOT / "ptx/vector.ptx").kernels["scale"].prepare(grid=1, block=4, stream="current")
+    with monkeypatch.context() as patch:
+        patch.setattr(PYTORCH, "exchange_table", partial(signal.raise_signal, signal.SIGINT))
+        with pytest.raises(KeyboardInterrupt):
+            fresh(tensor, 2, 4)
+    fresh(tensor, 3, 4)
+    ctx.synchronize()
+    assert tensor.tolist() == [6] * 4
 
 
 def test_tensors_that_require_a_gradient(scale, to_device):

@@ -177,22 +177,23 @@ static long long address_mask(Stub *stub, Slot *slot, Library *library, PyObject
 }
 
 // The library's arrays exist by now, so its adapter can say whether it has DLPack's table of C functions.
-static void ask_for_exchange_table(Library *library) {
-    library->has_asked_for_table = 1;
+static int ask_for_exchange_table(Library *library) {
     PyObject *capsule = PyObject_CallMethodObjArgs(library->adapter, names.exchange_table, NULL);
-    if (capsule && PyCapsule_IsValid(capsule, "dlpack_exchange_api")) {
+    if (!capsule) return 0;
+    library->has_asked_for_table = 1;
+    if (PyCapsule_IsValid(capsule, "dlpack_exchange_api")) {
         // DLPack requires the table to live as long as the process.
         const ExchangeTable *table = PyCapsule_GetPointer(capsule, "dlpack_exchange_api");
         if (table->major == 1 && table->describe && table->current_stream) library->table = table;
     }
-    Py_XDECREF(capsule);
-    PyErr_Clear();
+    Py_DECREF(capsule);
+    return 1;
 }
 
 static Outcome pack_library_array(Stub *stub, Slot *slot, Call *call, Library *library, PyObject *array, uint64_t *out) {
     if (call->library && call->library != library) return UNUSUAL;
     call->library = library;
-    if (!library->has_asked_for_table) ask_for_exchange_table(library);
+    if (!library->has_asked_for_table && !ask_for_exchange_table(library)) return UNUSUAL;
     long long mask;
     if (library->table) {
         Tensor tensor;
