@@ -28,6 +28,10 @@ PREAMBLE = "import numpy as np, rawcuda\nfrom rawcuda import raw\nfrom tests.sup
 only_gpu = pytest.mark.parametrize("cu", ["cuda"], indirect=True)
 only_cpu = pytest.mark.parametrize("cu", ["cpu"], indirect=True)
 
+# The heaviest checks run, or do all of their work, only if this is set. `.ci/run` sets it.
+AT_FULL_SIZE = bool(os.environ.get("RAWCUDA_TEST_AT_FULL_SIZE"))
+only_at_full_size = pytest.mark.skipif(not AT_FULL_SIZE, reason="needs RAWCUDA_TEST_AT_FULL_SIZE=1")
+
 only_linux = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")
 
 

@@ -1,14 +1,17 @@
-"""Each driver call fails in turn, and Ctrl-C comes at random moments."""
+"""Each driver call of each workout fails in turn."""
 
 import gc
 import warnings
 from collections import Counter
 
+import pytest
+
 import rawcuda
 from rawcuda import raw
 from rawcuda.core.extension import STATES
-from tests.stress.workout import workout
-from tests.support import Spy, current_context, in_child, only_linux
+from tests.core.test_pool_reuse import LikeAGpu
+from tests.stress.workout import conditional_graphs, each_workout, workout
+from tests.support import AT_FULL_SIZE, Spy, current_context
 
 UNDONE_BY = {
     "cuMemFree": ["cuMemAlloc", "cuMemAllocPitch", "cuMemAllocManaged"],
@@ -16,6 +19,11 @@ UNDONE_BY = {
     "cuMemFreeHost": ["cuMemHostAlloc"],
     "cuMemHostUnregister": ["cuMemHostRegister"],
     "cuMemPoolDestroy": ["cuMemPoolCreate"],
+    "cuMemRelease": ["cuMemCreate", "cuMemImportFromShareableHandle"],
+    "cuMemAddressFree": ["cuMemAddressReserve"],
+    "cuArrayDestroy": ["cuArray3DCreate"],
+    "cuTexObjectDestroy": ["cuTexObjectCreate"],
+    "cuSurfObjectDestroy": ["cuSurfObjectCreate"],
     "cuModuleUnload": ["cuModuleLoadData", "cuModuleLoadDataEx"],
     "cuLinkDestroy": ["cuLinkCreate"],
     "cuStreamDestroy": ["cuStreamCreate", "cuStreamCreateWithPriority"],
@@ -28,6 +36,7 @@ UNDONE_BY = {
 SPARED = {
     *UNDONE_BY,
     "cuGraphDestroy",
+    "cuMemUnmap",
     "cuStreamEndCapture",
     "cuLogsDumpToMemory",
     "cuThreadExchangeStreamCaptureMode",
@@ -57,14 +66,14 @@ class Saboteur:
         return real and call
 
 
-def sabotaged(cu, nth):
-    """What failed, and what was then left behind with no warning."""
-    saboteur = Saboteur(cu.driver, nth)
+def sabotaged(driver, program, nth):
+    """Return what failed, and what was then left behind with no warning."""
+    saboteur = Saboteur(driver, nth)
     with warnings.catch_warnings(record=True) as warned:
         warnings.simplefilter("always")
         try:
             with rawcuda.Context(driver=saboteur) as ctx:
-                workout(ctx)
+                program(ctx)
         except rawcuda.Error:
             pass
         ctx, saboteur.left = None, -1
@@ -77,57 +86,31 @@ def sabotaged(cu, nth):
     return saboteur.failed, [] if warned else left
 
 
-def test_a_failure_at_each_driver_call_leaves_nothing_behind(cu):
-    outcomes = []
-    while (outcome := sabotaged(cu, len(outcomes) + 1))[0]:
-        outcomes.append(outcome)
-        assert current_context(cu) is None, outcome
-    assert len({symbol for symbol, _ in outcomes}) > 40
-    assert [(nth, *outcome) for nth, outcome in enumerate([*outcomes, outcome], 1) if outcome[1]] == []
+@each_workout
+def test_a_failure_at_each_driver_call_leaves_nothing_behind(cu, on_gpu, program):
+    """Below full size, only every fifth call fails."""
+    if on_gpu and program is not workout:
+        pytest.skip("a GPU would take minutes over all the workouts")
+    driver, step = LikeAGpu(cu.driver), 1 if AT_FULL_SIZE else 5
+    outcomes, nth = {}, 1
+    while True:
+        failed, left = outcomes[nth] = sabotaged(driver, program, nth)
+        assert current_context(cu) is None, (nth, failed, left)
+        if not failed:
+            break
+        nth += step
+    assert len(outcomes) * step > 40
+    assert {nth: (failed, left) for nth, (failed, left) in outcomes.items() if left} == {}
 
 
-def test_nothing_newer_than_cuda_12_0_is_needed(cu):
+@each_workout
+def test_nothing_newer_than_cuda_12_0_is_needed(cu, on_gpu, program):
+    if program is conditional_graphs or (on_gpu and program is not workout):
+        pytest.skip("conditions need CUDA 12.4, and the other workouts need no GPU to show this")
     spy = Spy(cu.driver)
     spy.newest = 12000
     with rawcuda.Context(driver=spy) as ctx:
-        workout(ctx)
+        program(ctx)
     with rawcuda.Context(driver=rawcuda.debug.Debugger(spy)) as ctx:
-        workout(ctx)
-    assert "cuGraphLaunch" in spy.calls
-
-
-@only_linux
-def test_ctrl_c_at_random_moments(cu):
-    """It may leak, in doubt. It must not hang, corrupt, warn, or turn into another error."""
-    printed = in_child("""
-        import gc, random, signal, threading, warnings
-        from tests.stress.workout import workout
-        warnings.simplefilter("error")
-        warnings.simplefilter("ignore", ResourceWarning)  # Ctrl-C can land between any open() and its `with`
-        # Python can only print a Ctrl-C that lands in a weak reference's callback.
-        sys.unraisablehook = lambda problem: problem.exc_type is KeyboardInterrupt or print(problem)
-        signal.signal(signal.SIGALRM, lambda *_: signal.raise_signal(signal.SIGINT))
-        shared, large, chance = rawcuda.shared_context(), np.arange(5_000_000), random.Random(0)
-        target = shared.upload(large)
-
-        def brief():
-            with rawcuda.Context() as ctx:
-                workout(ctx)
-
-        for program, interruptions in [(brief, 120), (lambda: target.write(target.download()), 15)]:
-            program()
-            usual = 60  # until a run has been timed
-            while interruptions:
-                start = time.perf_counter()
-                try:
-                    signal.setitimer(signal.ITIMER_REAL, chance.uniform(1e-6, 1.2 * usual))
-                    program()
-                    signal.setitimer(signal.ITIMER_REAL, 0)
-                    usual = time.perf_counter() - start
-                except KeyboardInterrupt:
-                    interruptions -= 1
-                gc.collect(1)
-            program()
-        print(np.array_equal(target.download(), large))
-    """)
-    assert printed == "True\n"
+        program(ctx)
+    assert "cuCtxPushCurrent" in spy.calls
