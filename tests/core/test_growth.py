@@ -115,6 +115,65 @@ def asking_for_resident_names(ctx, count):
     return lambda: [(f"absent {i}" in ctx.resident, ctx.resident[str(i)]) for i in range(count)]
 
 
+@case
+def growing_a_reservation_and_keeping_each_buffer(ctx, count):
+    cache = ctx.reserve((count, 1 << 20), np.int8)
+    return lambda: [ctx.lookup(rows.address) for rows in [cache.resize(i + 1) for i in range(count)]]
+
+
+@case
+def shrinking_a_reservation_under_its_buffers(ctx, count):
+    cache = ctx.reserve((count, 1 << 20), np.int8)
+    buffers = [cache.resize(i + 1) for i in range(count)]
+
+    def work():
+        for rows in reversed(range(count)):
+            cache.resize(rows)
+            buffers.pop().close()
+
+    return work
+
+
+@case
+def making_and_closing_textures_over_one_buffer(ctx, count):
+    x = ctx.alloc(4, np.float32)
+    return lambda: [texture.close() for texture in [ctx.texture(x) for _ in range(count)]]
+
+
+@case
+def copying_a_batch(ctx, count):
+    targets, sources = (list(ctx.alloc((count, 2), np.int8)) for _ in range(2))
+    return lambda: ctx.copy_batch(targets, sources)
+
+
+@case
+def capturing_conditions_with_temporaries(ctx, count):
+    pool, flag = ctx.create_pool(), ctx.zeros(1, np.int32)
+
+    def work():
+        with ctx.capture() as graph:
+            for _ in range(count):
+                with graph.if_(flag):
+                    pool.alloc(1, np.int32).fill(1)
+
+    return work
+
+
+@case
+def replacing_an_argument_before_each_launch_of_a_graph(ctx, count):
+    scale, x = ctx.load(ROOT / "ptx/vector.ptx").kernels["scale"], ctx.alloc(1, np.float32)
+    with ctx.capture() as graph:
+        once(scale, x, 1, 1)
+    buffers = [ctx.alloc(1, np.float32) for _ in range(count)]
+    return lambda: [(graph.launches[0].update_argument(0, each), graph.launch()) for each in buffers]
+
+
+@case
+def recording_and_waiting_for_events(ctx, count):
+    side = ctx.create_stream()
+    return lambda: [side.wait(event) for event in [ctx.stream.record() for _ in range(count)]]
+
+
 @pytest.mark.parametrize("prepare", CASES.values(), ids=CASES)
 def test_ten_times_the_items_take_about_ten_times_the_calls(prepare):
     def calls(count):

@@ -175,13 +175,14 @@ def test_exit_with_live_objects_and_work_in_flight_is_silent(cu, debug):
 
 # This leaves work of each kind queued, and defines `uses`, which has a call on each object.
 BUSY_PROGRAM = """
-    import warnings
+    import re, warnings
     from tests.core.test_pool_reuse import LikeAGpu
     from tests.graphs.conftest import adder, integer
     spy = LikeAGpu(raw.load().driver)
     ctx = rawcuda.Context(driver=spy)
     add, x, rounds, pool = adder(ctx), integer(ctx, 0), integer(ctx, 50), ctx.create_pool()
-    cache, surface, keeper = ctx.reserve((4, 1 << 19), np.int32), ctx.surface(1, np.int32), rawcuda.Keeper(ctx)
+    cache, surface = ctx.reserve((4, 1 << 19), np.int32), ctx.surface(1, np.int32)
+    keeper = rawcuda.Keeper(ctx)
     keeper.put("model", {"a": np.int32([3])})
     model, texture, rows = keeper.get("model"), ctx.texture(surface), cache.resize(4)
     pool.alloc(1, np.int32)
@@ -220,8 +221,9 @@ def test_a_forked_child_is_refused_by_every_object_and_releases_none(cu):
         spy.calls.clear()
         for each in (texture, surface, graph, event, cache, pool, model, keeper, ctx):
             each.close()
-        print([call for call in spy.calls if any(word in call for word in ("Free", "Destroy", "Un", "Release"))])
+        print(re.findall("Free|Destroy|Unmap|Unload|Release", str(spy.calls)))
         sys.exit()
-    print(os.waitpid(child, 0)[1], surface.download(), rows[::3, 0].download(), keeper.get("model")["a"].download())
+    status = os.waitpid(child, 0)[1]
+    print(status, surface.download(), rows[::3, 0].download(), keeper.get("model")["a"].download())
     """
     assert in_child(BUSY_PROGRAM + fork) == "[]\n0 [50] [ 3 50] [3]\n"
