@@ -2,8 +2,8 @@
 
 import itertools
 import random
-import signal
 from concurrent.futures import ThreadPoolExecutor
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -160,7 +160,7 @@ def test_trim_recovers_the_rest_of_a_segment_that_ctrl_c_lost(cutting, monkeypat
     pool = cutting.create_pool()
     kept = [pool.upload(np.full(1000, number, np.uint8)) for number in range(3)]
     with monkeypatch.context() as patch:
-        patch.setattr(Heap, "_insert", lambda *_: signal.raise_signal(signal.SIGINT))
+        patch.setattr(Heap, "_insert", Mock(side_effect=KeyboardInterrupt))
         with pytest.raises(KeyboardInterrupt):
             pool.alloc(MIB, np.uint8)
     assert pool.used_bytes == 32 * MIB

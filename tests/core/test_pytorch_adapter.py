@@ -4,11 +4,10 @@ On a GPU these are CUDA tensors. On the CPU driver they are host tensors over th
 the adapter is told to take those for device tensors.
 """
 
-import signal
 import sys
 import warnings
 import weakref
-from functools import partial
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -93,7 +92,7 @@ def test_ctrl_c_while_a_stub_learns_about_pytorch_is_not_lost(ctx, to_device, mo
     scale(tensor := to_device(torch.ones(4)), 2, 4)
     fresh = ctx.load(ROOT / "ptx/vector.ptx").kernels["scale"].prepare(grid=1, block=4, stream="current")
     with monkeypatch.context() as patch:
-        patch.setattr(PYTORCH, "exchange_table", partial(signal.raise_signal, signal.SIGINT))
+        patch.setattr(PYTORCH, "exchange_table", Mock(side_effect=KeyboardInterrupt))
         with pytest.raises(KeyboardInterrupt):
             fresh(tensor, 2, 4)
     fresh(tensor, 3, 4)

@@ -9,8 +9,7 @@ import pytest
 import rawcuda
 from rawcuda import raw
 from rawcuda.core.extension import STATES
-from tests.core.test_pool_reuse import LikeAGpu
-from tests.stress.workout import conditional_graphs, each_workout, workout
+from tests.stress.workout import conditional_graphs, each_workout, like_a_gpu, workout
 from tests.support import AT_FULL_SIZE, Spy, current_context
 
 UNDONE_BY = {
@@ -91,7 +90,7 @@ def test_a_failure_at_each_driver_call_leaves_nothing_behind(cu, on_gpu, program
     """Below full size, only every fifth call fails."""
     if on_gpu and program is not workout:
         pytest.skip("a GPU would take minutes over all the workouts")
-    driver, step = LikeAGpu(cu.driver), 1 if AT_FULL_SIZE else 5
+    driver, step = like_a_gpu(cu), 1 if AT_FULL_SIZE else 5
     outcomes, nth = {}, 1
     while True:
         failed, left = outcomes[nth] = sabotaged(driver, program, nth)

@@ -15,9 +15,8 @@ import numpy as np
 import pytest
 
 import rawcuda
-from tests.core.test_pool_reuse import LikeAGpu
 from tests.graphs.conftest import adder, integer
-from tests.stress.workout import MIB, each_workout, workout
+from tests.stress.workout import MIB, each_workout, like_a_gpu, workout
 from tests.support import AT_FULL_SIZE, in_child, only_cpu, only_linux
 
 pytestmark = only_linux
@@ -47,15 +46,15 @@ def interrupt(program, times):
     print("survived")
 
 
-def survives(call, times):
-    """Return whether a function of this file, called in a child process, gets to the end of `interrupt`."""
-    times = times if AT_FULL_SIZE else times // 8
-    script = f"from tests.stress import test_interruptions as here, workout\nhere.{call.format(times)}"
-    return in_child(script, timeout=600) == "survived\n"
+def survives(runner, subject, times):
+    """Return whether `runner(subject, times)` succeeds in a child. Below full size, `times` is an eighth."""
+    imports = [f"from {each.__module__} import {each.__name__}\n" for each in (runner, subject)]
+    call = f"{runner.__name__}({subject.__name__}, {times if AT_FULL_SIZE else times // 8})"
+    return in_child("".join([*imports, call]), timeout=600) == "survived\n"
 
 
 def interrupt_workout(program, times):
-    driver = LikeAGpu(rawcuda.raw.load().driver)
+    driver = like_a_gpu(rawcuda.raw.load())
 
     def in_new_context():
         with rawcuda.Context(driver=driver) as ctx:
@@ -69,7 +68,10 @@ def interrupt_workout(program, times):
 def test_a_workout(cu, on_gpu, program):
     if on_gpu and program is not workout:
         pytest.skip("a GPU would take minutes over all the workouts")
-    assert survives(f"interrupt_workout(workout.{program.__name__}, {{}})", 120)
+    assert survives(interrupt_workout, program, 120)
+
+
+# Each of these four makes some objects, and returns a step that uses them and checks the result.
 
 
 def large_copies(ctx):
@@ -132,14 +134,14 @@ def one_graph(ctx):
 
 
 def interrupt_steps(prepare, times):
-    interrupt(prepare(rawcuda.Context(driver=LikeAGpu(rawcuda.raw.load().driver))), times)
+    interrupt(prepare(rawcuda.Context(driver=like_a_gpu(rawcuda.raw.load()))), times)
 
 
 def test_a_large_copy(cu):
-    assert survives("interrupt_steps(here.large_copies, {})", 40)
+    assert survives(interrupt_steps, large_copies, 40)
 
 
 @only_cpu
 @pytest.mark.parametrize("prepare", [one_pool, one_reservation, one_graph])
 def test_an_object_that_outlives_every_interruption(cu, prepare):
-    assert survives(f"interrupt_steps(here.{prepare.__name__}, {{}})", 1000)
+    assert survives(interrupt_steps, prepare, 1000)

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import rawcuda
+from tests.core.test_pool_reuse import LikeAGpu
 from tests.graphs.conftest import adder, integer
 from tests.support import KERNELS, ROOT, kernel_of, load, needs_package, once, only_linux
 
@@ -14,6 +15,11 @@ MIB = 1 << 20
 # This takes 0.1 s, which is longer than the CPU driver works on a kernel when it is only polled.
 DELAY = """.reg .b64 end; .reg .pred is_early; mov.u64 end, %globaltimer; add.u64 end, end, 100000000;
 again: mov.u64 %p, %globaltimer; setp.lt.u64 is_early, %p, end; @is_early bra again;"""
+
+
+def like_a_gpu(cu):
+    """Return a driver on which pools cut their segments, and blocks are reused, as they are on a GPU."""
+    return LikeAGpu(cu.driver) if cu.capabilities.checks_addresses else cu.driver
 
 
 def workout(ctx):
