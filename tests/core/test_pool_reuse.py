@@ -11,6 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import rawcuda
+from rawcuda.core.lifetime.address_map import AddressMap
 from rawcuda.core.memory.pool_heap import Heap, class_bytes, size_class
 from rawcuda.raw.capabilities import CAPABILITIES_SYMBOL
 from tests.support import Spy, only_cpu, refused
@@ -171,3 +172,15 @@ def test_trim_recovers_the_rest_of_a_segment_that_ctrl_c_lost(cutting, monkeypat
     del kept
     pool.trim()
     assert pool.reserved_bytes == 0
+
+
+@only_cpu
+def test_a_buffer_is_still_found_after_ctrl_c_while_its_block_shrinks(cutting, monkeypatch):
+    pool = cutting.create_pool()
+    pool.alloc(MIB, np.uint8)
+    small = pool.alloc(1, np.uint8)  # It gets the large block, which shrinks when another is needed.
+    with monkeypatch.context() as patch:
+        patch.setattr(AddressMap, "add", Mock(side_effect=KeyboardInterrupt))
+        with pytest.raises(KeyboardInterrupt):
+            pool.alloc(1, np.uint8)
+    assert cutting.lookup(small.address).address == small.address

@@ -67,6 +67,7 @@ class AddressMap(Generic[_Allocation]):
     def replace(self, old: AddressRange[_Allocation], new: AddressRange[_Allocation]) -> None:
         """Put one range in the place of another, so that no other thread finds a gap in between."""
         with self._lock:
+            self._ranges.add(new)  # This comes first, so that Ctrl-C leaves no gap either.
             self.discard(old)
             self.add(new)
 

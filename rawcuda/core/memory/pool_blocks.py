@@ -122,10 +122,12 @@ class PoolBlocks:
         with self._lock:
             room = max(_SEGMENT_BYTES - self.used_bytes - segment_bytes, 0)
             self.release_unused(keep_bytes=min(room, self.keep_bytes))
-            self.state.cu.cuMemAllocFromPoolAsync(
-                address := raw.CUdeviceptr(), segment_bytes, self.handle, self.stream
-            )
-            self._heap.add_segment(address.value, segment_bytes, nbytes)
+            address = raw.CUdeviceptr()
+            try:
+                self.state.cu.cuMemAllocFromPoolAsync(address, segment_bytes, self.handle, self.stream)
+            finally:  # Ctrl-C is likeliest during this slow call, and is raised once it has succeeded.
+                if address.value:
+                    self._heap.add_segment(address.value, segment_bytes, nbytes)
             return self._new_block(address.value, nbytes, is_reusable)
 
     def release_unused(self, keep_bytes: int) -> None:

@@ -17,6 +17,7 @@ from rawcuda.core.types.conversion import array_of, typed_array
 from rawcuda.core.types.dtypes import Array, DType, device_dtype
 from rawcuda.core.types.layout import Layout, Order
 from rawcuda.core.types.numbers import error_prefix
+from rawcuda.errors import CudaError
 
 if TYPE_CHECKING:
     from numpy.typing import DTypeLike
@@ -68,6 +69,9 @@ def _upload_small(context: Resource, array: Array, layout: Layout) -> Allocation
             if (reused and not state.streams.shared) or state.streams.is_own_stream_alone_and_idle():
                 in_transit = small_copy.start_upload(state, source.address, array)
             allocation = Allocation(context, source.address, layout, source)
+        except CudaError:
+            Allocation(context, source.address, layout, source).close()
+            raise
         finally:
             has_arrived = in_transit is not None and not state.calls.synchronize_stream(own_stream)
     return allocation if has_arrived else filled(allocation, array)
