@@ -83,6 +83,14 @@ def textures(ctx):
     assert out.download() == surface.download()[0] == 2
 
 
+def tensor_maps(ctx):
+    read_box, out = load(ctx, "tensor_maps").kernels["read_box"], ctx.zeros(16, np.uint8)
+    tensor_map = ctx.upload(np.arange(64, dtype=np.uint8).reshape(2, 32)).tensor_map((1, 16))
+    once(read_box, tensor_map, tensor_map.box_bytes, 16, 1, out)
+    del tensor_map
+    assert out.download().tolist() == list(range(48, 64))
+
+
 def conditional_graphs(ctx):
     add, pool, x, rounds = adder(ctx), ctx.create_pool(), integer(ctx, 0), integer(ctx, 2)
     with ctx.capture() as graph, graph.while_(rounds):
@@ -169,7 +177,8 @@ def kept_mappings(ctx):
 
 
 WORKOUTS = [
-    *(workout, reservations, textures, conditional_graphs, graph_updates, events, batched_copies, pools),
+    *(workout, reservations, textures, tensor_maps, batched_copies, pools),
+    *(conditional_graphs, graph_updates, events),
     pytest.param(compiling, marks=needs_package("cuda-bindings")),
     pytest.param(kept_mappings, marks=only_linux),
 ]
