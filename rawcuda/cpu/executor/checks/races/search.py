@@ -27,7 +27,7 @@ class Question(NamedTuple):
     """Asks whether one earlier access has happened."""
 
     stamp: int
-    agents: list[int]  # Any of these can stand for it. The first is its block.
+    agents: list[int]  # Any of these can stand for it.
     first_node: int  # The nodes below this one are older than the access.
 
 
@@ -66,7 +66,9 @@ class Searches:
             if 4 * np.count_nonzero(starts_of_runs(askers)) > len(nodes):
                 indices = indices[~self._are_handed_over(earlier, nodes, scopes)]
             else:
-                indices = self._not_settled_by_block(earlier, askers)
+                for level in (BLOCK, WARP):
+                    if len(indices) >= _MIN_QUESTIONS_FOR_ARRAYS:
+                        indices = indices[self._not_settled_by_tile(earlier[indices], askers[indices], level)]
         for index in indices.tolist():
             question = self.question(
                 int(earlier[index]), None if locations is None else int(locations[index])
@@ -75,22 +77,22 @@ class Searches:
                 return int(index)
         return None
 
-    def _not_settled_by_block(self, earlier: Lanes, askers: Lanes) -> Lanes:
-        """Ask only about each block's newest access, since barriers mostly make a whole block known.
+    def _not_settled_by_tile(self, earlier: Lanes, askers: Lanes, level: int) -> Lanes:
+        """Ask only about each tile's newest access, since barriers mostly make a whole block or warp known.
 
         Return the indices of the questions that remain, without those that repeat their neighbour.
         """
-        blocks = (earlier & self._timeline.id_mask) >> BLOCK
-        order = np.lexsort((blocks, askers))
+        tiles = (earlier & self._timeline.id_mask) >> level
+        order = np.lexsort((tiles, askers))
         earlier, askers = earlier.take(order), askers.take(order)
-        is_start = starts_of_runs(askers) | starts_of_runs(blocks.take(order))
+        is_start = starts_of_runs(askers) | starts_of_runs(tiles.take(order))
         (starts,) = is_start.nonzero()
         is_open = []
         for asker, stamp in zip(
             askers[starts].tolist(), np.maximum.reduceat(earlier, starts).tolist(), strict=True
         ):
-            question = self.question(stamp)
-            is_open.append(self.start_at(*divmod(asker, 4)).find(self, question) != question.agents[0])
+            agent = self.start_at(*divmod(asker, 4)).find(self, self.question(stamp))
+            is_open.append(agent is None or agent & 15 < level)
         if not any(is_open):
             return order[:0]
         return order[np.take(is_open, is_start.cumsum() - 1) & (is_start | starts_of_runs(earlier))]
