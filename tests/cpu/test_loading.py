@@ -8,7 +8,7 @@ import pytest
 
 import rawcuda
 from rawcuda import raw
-from tests.support import needs_program, once, refused
+from tests.support import HEADER, needs_program, once, refused
 
 STORE_SEVEN = ".entry seven(.param .u64 out) { .reg .b64 p; ld.param.u64 p, [out]; st.u32 [p], 7; }"
 
@@ -155,3 +155,14 @@ def test_a_fatbin_from_nvcc_runs(ctx, tmp_path):
     (tmp_path / "seven.cu").write_text("__global__ void seven(int *out) { *out = 7; }")
     subprocess.run(["nvcc", "-fatbin", "-no-compress", "-arch=sm_75", "seven.cu"], cwd=tmp_path, check=True)
     assert result_of_seven(ctx, ctx.load(tmp_path / "seven.fatbin")) == 7
+
+
+def test_a_call_through_a_pointer_brings_in_only_functions_whose_address_is_taken(cpu):
+    """Unoptimised `cuda::barrier` has such calls, and must not pay for all shared memory."""
+    body = "{ .shared .b8 tile[40000]; st.shared.b8 [tile], 0; }"
+    text = f"""{HEADER} .func taken() {body} .func other() {body}
+        .entry k() {{ .reg .b64 f; mov.u64 f, taken; any: .callprototype _ (); call f, (), any; }}"""
+    kernel = cpu.load(text.encode()).kernels["k"]
+    kernel.launch(grid=1, block=1)
+    cpu.synchronize()
+    assert kernel.attributes["shared_size_bytes"] == 40000

@@ -191,6 +191,8 @@ class Decoder:
         register = self._check_type(symbol, ptx_type, wider)
         self.reads.append(register)
         if isinstance(operand, Name) and operand.negated:
+            if ptx_type != "pred":
+                raise InvalidPtxError(f"'{self.opcode}' cannot negate {operand.name}, which is no predicate")
             return lambda threads: ~threads[register]
         if isinstance(operand, Name) and operand.offset:
             offset = literal_array(operand.offset, dtype)
@@ -311,6 +313,8 @@ class Decoder:
         if isinstance(symbol, SharedVariable):
             self.routine.shared_variables.add(symbol)
             return Address("shared", self.read(symbol.address, "u64"), name.offset, symbol)
+        if isinstance(symbol, Routine):
+            symbol.is_address_taken = True
         if isinstance(symbol, StaticVariable | Routine):
             variable = symbol if isinstance(symbol, StaticVariable) else None
             return Address("global", self.read(symbol.address, "u64"), name.offset, variable)

@@ -95,6 +95,8 @@ def _evaluate(value: int | float | Name, variable: Variable, scope: Scope) -> in
     target = scope.find(value.name)
     if not isinstance(target, StaticVariable | Routine):
         raise InvalidPtxError(f"Unknown symbol '{value.name}' in the initialiser of {variable.name}")
+    if isinstance(target, Routine):
+        target.is_address_taken = True
     address = target.address + value.offset
     return address if value.mask is None else apply_mask(address, value.mask)
 

@@ -51,14 +51,15 @@ class Program:
         symbols.write_initial_values()
 
     def reachable_from(self, roots: Iterable[Routine], *, through_pointers: bool = False) -> set[Routine]:
-        """Return `roots` and all that they may call. A call through a pointer may reach any function."""
+        """Return `roots` and all that they may call. A pointer may be to any whose address is taken."""
         found: set[Routine] = set()
         frontier = list(roots)
         while frontier:
             if (routine := frontier.pop()) not in found:
                 found.add(routine)
-                may_call_any = through_pointers and routine.calls_through_pointers
-                frontier += self.symbols.functions_by_address.values() if may_call_any else routine.callees
+                frontier += routine.callees
+                if through_pointers and routine.calls_through_pointers:
+                    frontier += (f for f in self.symbols.functions_by_address.values() if f.is_address_taken)
         return found
 
     def describe_location(self, instruction: Instruction, callers: Iterable[Instruction] = ()) -> str:

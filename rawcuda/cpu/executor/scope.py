@@ -63,6 +63,7 @@ class Routine:
     register_count: int = 0  # This is the greatest number of registers that hold values at the same time.
     callees: set[Routine] = field(default_factory=set)
     calls_through_pointers: bool = False
+    is_address_taken: bool = False  # A call through a pointer can reach only such a function.
     may_poll: bool = False  # It has a load or an atomic with which a thread can wait for another.
     may_spin_on_lock: bool = False
     shared_variables: set[SharedVariable] = field(default_factory=set)

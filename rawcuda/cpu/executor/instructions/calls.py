@@ -62,7 +62,7 @@ def _call(decoder: Decoder) -> Step:
         for address in np.unique(addresses).tolist():
             callers = threads.subset(np.flatnonzero(addresses == address))
             routine = module.functions_by_address.get(address)
-            if routine is None:
+            if routine is None or not routine.is_address_taken:
                 problem = f"it calls {address:#x}, which is no function of its module"
                 raise FaultError(callers.lanes[0], problem, raw.CUDA_ERROR_INVALID_PC)
             if len(routine.parameters) != len(arguments) or len(routine.results) < len(results):
