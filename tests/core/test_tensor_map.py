@@ -90,7 +90,6 @@ def random_map(random, address):
     )
 
 
-@only_gpu
 @settings(max_examples=20)
 @given(st.randoms(use_true_random=True))
 def test_our_verdicts_are_the_drivers(cu, ctx, kernels, random):

@@ -110,15 +110,16 @@ class TensorMap(NamedTuple):
         ):
             if not all(1 <= value <= limit for value in values):
                 return f"its {name} must be 1 to {limit:,}, got {values}"
-        if self.address % CHUNK_BYTES:
-            return f"its address must be a multiple of 16, got {self.address:#x}"
-        if any(stride % CHUNK_BYTES or stride >= _STRIDE_LIMIT for stride in self.strides):
-            return f"its strides must be multiples of 16 below 2**40, got {self.strides}"
-        if self.interleave:
-            return None if len(self.box) >= 3 else "it is interleaved, and so needs at least three axes"
+        alignment = 32 if self.interleave == 2 else CHUNK_BYTES
+        if self.address % alignment:
+            return f"its address must be a multiple of {alignment}, got {self.address:#x}"
+        if any(stride % alignment or stride >= _STRIDE_LIMIT for stride in self.strides):
+            return f"its strides must be multiples of {alignment} below 2**40, got {self.strides}"
+        if self.interleave and len(self.box) < 3:
+            return "it is interleaved, and so needs at least three axes"
         if self.row_bytes % CHUNK_BYTES:
             return f"a row of its box must be a multiple of 16 bytes, got {self.row_bytes}"
-        if self.row_bytes > self.row_pitch:
+        if self.row_bytes > self.row_pitch and not self.interleave:
             return f"a row of its box has {self.row_bytes} bytes, and its swizzle only {self.row_pitch}"
         if self.box_bytes > _MAX_BOX_BYTES:
             return f"its box has {self.box_bytes:,} bytes, which is more than shared memory"

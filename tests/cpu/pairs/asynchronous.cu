@@ -162,6 +162,16 @@ KERNEL(tensor_is_out_of_bounds) {
     CHECK(tile[T] == 0);
 }
 
+// 2 x 32: stores an uninitialised value
+KERNEL(row_inside_the_tensor_is_uninitialized) {
+    TILE(tile, 64);
+    make_map(flags + 32 * B, data, EITHER(5, 4));
+    tile[T] = T;
+    PTX("fence.proxy.async;");
+    __syncthreads();
+    if (T == 0) add_box(flags + 32 * B, 0, 0, tile);
+}
+
 // 4 x 32: races with another thread's write
 KERNEL(overlapping_boxes) {
     TILE(tile, 64);

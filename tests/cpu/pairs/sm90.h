@@ -62,6 +62,12 @@ __device__ inline void load_box(int* to, const int* map, int x, int y, Barrier* 
                  "[%0], [%1, {%2, %3}], [%4];" ::SHARED(to), "l"(map), "r"(x), "r"(y), SHARED(barrier) : "memory");
 }
 
+__device__ inline void add_box(const int* map, int x, int y, const int* from) {
+    asm volatile("cp.reduce.async.bulk.tensor.2d.global.shared::cta.add.bulk_group [%0, {%1, %2}], [%3];"
+                 "cp.async.bulk.commit_group; cp.async.bulk.wait_group 0;"
+                 ::"l"(map), "r"(x), "r"(y), SHARED(from) : "memory");
+}
+
 __device__ inline void store_box(const int* map, int x, int y, const int* from) {
     asm volatile("cp.async.bulk.tensor.2d.global.shared::cta.bulk_group [%0, {%1, %2}], [%3];"
                  "cp.async.bulk.commit_group; cp.async.bulk.wait_group 0;"

@@ -41,10 +41,8 @@ class Pieces(NamedTuple):
         return Pieces(self.threads.subset(positions), self.addresses[positions], self.operand)
 
     def access(self, verb: str, piece_bytes: int, order: str = "weak") -> Access:
-        size = min(piece_bytes, 4)
-        return Access(
-            self.operand.space, verb, size, piece_bytes // size, order, pointer=self.operand.pointer
-        )
+        size, (space, _, _, pointer) = min(piece_bytes, 4), self.operand
+        return Access(space, verb, size, piece_bytes // size, order, pointer=pointer)
 
     def read(self, piece_bytes: int = CHUNK_BYTES, order: str = "weak") -> Lanes:
         """Return a row of bytes for each piece."""
@@ -57,16 +55,8 @@ class Pieces(NamedTuple):
 
     def reduce(self, rows: Lanes, operation: str, ptx_type: str, flushes: bool = False) -> None:
         """Combine each element of some rows with the one in memory, atomically."""
-        values = rows.view(DTYPES[ptx_type])
-        updating = Access(
-            self.operand.space,
-            "atomic update",
-            values.itemsize,
-            values.shape[1],
-            "relaxed",
-            "gpu",
-            self.operand.pointer,
-        )
+        values, (space, _, _, pointer) = rows.view(DTYPES[ptx_type]), self.operand
+        updating = Access(space, "atomic update", values.itemsize, values.shape[1], "relaxed", "gpu", pointer)
         reduce_into(self.threads, updating, self.addresses, operation, ptx_type, list(values.T), flushes)
 
 
@@ -145,6 +135,7 @@ def copy_bytes(decoder: Decoder) -> Step:
     decoder.flag("noftz")
 
     def cut(threads: ActiveThreads) -> list[Pieces]:
+        """Return the pieces of the target and those of the source, or nothing if all sizes are 0."""
         sizes = threads.broadcast(read_size(threads)).astype(np.int64)
         if (is_wrong := (sizes % CHUNK_BYTES != 0) | (sizes > mbarriers.MAX_COUNT)).any():
             size = sizes[is_wrong][0]

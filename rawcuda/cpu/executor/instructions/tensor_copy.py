@@ -94,36 +94,30 @@ def _find_boxes(
     """Read each thread's tensor map, and yield the boxes of each distinct one."""
     maps, map_of = np.unique(_read_maps(all_threads, map_operand).view("V128").ravel(), return_inverse=True)
     for index, data in enumerate(maps):
-        threads, tensor = (
-            all_threads.subset(np.flatnonzero(map_of == index)),
-            TensorMap.from_bytes(bytes(data)),
-        )
-        if violation := tensor.find_violation():
-            _refuse(threads.lanes[0], f"the tensor map is not valid: {violation}")
-        if len(tensor.box) != len(coordinates):
-            _refuse(
-                threads.lanes[0],
-                f"the tensor map has {len(tensor.box)} axes, and the copy {len(coordinates)}",
-            )
-        if tensor.interleave:
-            _refuse(threads.lanes[0], "the CPU driver does not run copies with an interleaved tensor map")
-        corners = np.stack([threads.broadcast(read(threads)) for read in coordinates], axis=1).astype(
-            np.int64
-        )
-        if (is_wrong := corners[:, 0] * tensor.element_bytes % CHUNK_BYTES != 0).any():
-            column = corners[is_wrong][0, 0]
-            problem = f"a box must start at a multiple of 16 bytes in its row, and not at element {column}"
-            _refuse(threads.lanes[is_wrong.argmax()], problem)
-        starts = start_of(threads, shared_operand)
-        if (is_wrong := starts % _BOX_ALIGNMENT != 0).any():
-            start = starts[is_wrong][0]
-            problem = f"the box at shared address {start:#x} is misaligned; it needs a multiple of 128"
-            raise FaultError(
-                threads.lanes[is_wrong.argmax()], problem, raw.CUDA_ERROR_MISALIGNED_ADDRESS, "misaligned"
-            )
+        threads = all_threads.subset(np.flatnonzero(map_of == index))
+        tensor, starts = TensorMap.from_bytes(bytes(data)), start_of(threads, shared_operand)
+        corners = np.array([threads.broadcast(read(threads)) for read in coordinates], np.int64).T
+        _check_boxes(threads.lanes, tensor, corners, starts)
         addresses = tensor.shared_addresses(starts)
         repeated = threads.subset(np.arange(len(starts)).repeat(addresses.shape[1]))
         yield _Boxes(threads, tensor, corners, Pieces(repeated, addresses.ravel(), shared_operand))
+
+
+def _check_boxes(lanes: Lanes, tensor: TensorMap, corners: Lanes, starts: Lanes) -> None:
+    if violation := tensor.find_violation():
+        _refuse(lanes[0], f"the tensor map is not valid: {violation}")
+    if len(tensor.box) != corners.shape[1]:
+        _refuse(lanes[0], f"the tensor map has {len(tensor.box)} axes, and the copy {corners.shape[1]}")
+    if tensor.interleave:
+        _refuse(lanes[0], "the CPU driver does not run copies with an interleaved tensor map")
+    if (is_wrong := corners[:, 0] * tensor.element_bytes % CHUNK_BYTES != 0).any():
+        column = corners[is_wrong][0, 0]
+        problem = f"a box must start at a multiple of 16 bytes in its row, and not at element {column}"
+        _refuse(lanes[is_wrong][0], problem)
+    if (is_wrong := starts % _BOX_ALIGNMENT != 0).any():
+        start = starts[is_wrong][0]
+        problem = f"the box at shared address {start:#x} is misaligned; it needs a multiple of 128"
+        raise FaultError(lanes[is_wrong][0], problem, raw.CUDA_ERROR_MISALIGNED_ADDRESS, "misaligned")
 
 
 def _read_maps(threads: ActiveThreads, operand: Address) -> Lanes:
@@ -155,11 +149,13 @@ def _store(boxes: _Boxes, operation: str | None) -> None:
         problem = f"a box that is stored cannot have a negative coordinate, got {corner}"
         _refuse(boxes.threads.lanes[is_negative.argmax()], problem)
     inside, is_inside = boxes.in_global(CHUNK_BYTES)
-    rows = boxes.in_shared.read(order="bulk")[is_inside]
-    ptx_type, _, flushes = boxes.tensor.element_type.replace("tf32", "f32").partition(".")
-    if len(rows) and operation:
+    if not is_inside.any():
+        return
+    rows = boxes.in_shared.where(is_inside).read(order="bulk")
+    if operation:
+        ptx_type, _, flushes = boxes.tensor.element_type.replace("tf32", "f32").partition(".")
         inside.reduce(rows, operation, ptx_type, bool(flushes))
-    elif len(rows):
+    else:
         inside.write(rows)
 
 

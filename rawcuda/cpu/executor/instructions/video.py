@@ -50,16 +50,16 @@ def _scalar_video(decoder: Decoder) -> Step:
     shift = 0 if part == _PARTS["h1"] else part.start
 
     def saturate(values: Lanes) -> Lanes:
-        if bits < 32:
+        if bits < 32:  # A negative value counts as too large.
             return np.where(values < 0, high, np.minimum(values, high))
-        return (
-            np.maximum(values, 0) if low == 0 and name in ("add", "absdiff") else np.clip(values, low, high)
-        )
+        has_upper_limit = result_type == "s32" or name not in ("add", "absdiff")
+        return np.clip(values, low, high if has_upper_limit else None)
 
     def step(threads: ActiveThreads) -> None:
         values, c = operation(left(threads), right(threads)).astype(np.int64), other(threads)
         values = saturate(values) if saturates else values
         if second:
+            # Three operations keep only 32 bits, with a sign, even if the comparison then has none.
             dtype = np.int64 if result_type == "s32" else np.uint64
             values = values.astype(np.int32) if name in ("add", "sub", "shl") else values
             values = VIDEO_OPERATIONS[second](values.astype(dtype), c.astype(dtype)).view(np.int64)
@@ -78,10 +78,8 @@ def _decode_operation(decoder: Decoder, name: str) -> Callable[[Lanes, Lanes], L
         return INTEGER_TESTS[decoder.choice(*INTEGER_TESTS)]
     if name not in ("shl", "shr"):
         return VIDEO_OPERATIONS[name]
-    shift, clamps = (
-        np.left_shift if name == "shl" else np.right_shift,
-        decoder.choice("clamp", "wrap") == "clamp",
-    )
+    shift = np.left_shift if name == "shl" else np.right_shift
+    clamps = decoder.choice("clamp", "wrap") == "clamp"
     # The result is a signed number of 34 bits.
     return lambda a, b: shift(a, np.minimum(b, 32) if clamps else b & 31) << 30 >> 30
 
