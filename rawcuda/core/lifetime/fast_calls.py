@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from collections.abc import Callable
 from ctypes import byref, c_int, c_void_p
 from typing import Any
 

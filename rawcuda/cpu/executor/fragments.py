@@ -57,7 +57,7 @@ class Fragment:
         if self.bits >= 8:
             elements = words.view(f"u{self.bits // 8}")
         else:
-            shifts = np.arange(0, 8, self.bits, np.uint8)
+            shifts = np.arange(0, 8, self.bits, dtype=np.uint8)
             elements = words.view(np.uint8)[..., None] >> shifts & (1 << self.bits) - 1
         return elements.reshape(-1, len(self._places)).take(self._holders, axis=1).reshape(-1, *self.shape)
 
