@@ -99,6 +99,20 @@ def test_the_program_is_clean_in_debug_mode_and_leaves_the_weights_in_the_keeper
     assert keeper.names() == [str(folder)]
 
 
+def test_saved_truncation_and_padding_do_not_change_the_prompt(folder):
+    path = folder / "tokenizer.json"
+    truncation = {"direction": "Right", "max_length": 2, "strategy": "LongestFirst", "stride": 0}
+    padding = {
+        "direction": "Right",
+        "strategy": {"Fixed": 8},
+        "pad_id": 1,
+        "pad_type_id": 0,
+        "pad_token": "1",
+    }
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"truncation": truncation, "padding": padding}))
+    assert decode.encode(decode.read_tokenizer(path), text_of(PROMPT)) == PROMPT
+
+
 def setting(**settings):
     text = json.dumps({"model_type": "gpt2", **asdict(CONFIG), **settings})
     return lambda folder: (folder / "config.json").write_text(text)

@@ -9,16 +9,16 @@ It needs the packages rawcuda[nvrtc] and tokenizers.
 from __future__ import annotations
 
 import argparse
-import codecs
 import json
 import sys
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from types import NoneType
+from typing import Any
 
 import numpy as np
-from tokenizers import Tokenizer
+import tokenizers
 
 import rawcuda
 
@@ -231,18 +231,22 @@ def requirements(config: Config) -> Iterator[tuple[str, bool, str]]:
     yield "n_head", heads_fit, f"such that n_embd / n_head is a multiple of 4, and at most {THREADS}"
 
 
-def read_tokenizer(path: Path) -> Tokenizer:
+def read_tokenizer(path: Path) -> Any:
+    """Read tokenizer.json, and turn off its truncation and padding, which would change the prompt."""
+    contents = path.read_bytes()
     try:
-        tokenizer = Tokenizer.from_buffer(path.read_bytes().removeprefix(codecs.BOM_UTF8))
-    except ValueError as error:
+        tokenizer = tokenizers.Tokenizer.from_str(contents.decode("utf-8-sig"))
+        if tokenizers.__version__.startswith("0."):
+            tokenizer.no_truncation()
+            tokenizer.no_padding()
+            return tokenizer
+        tokenizer.truncation = tokenizer.padding = None
+        return tokenizer.compile()
+    except Exception as error:  # Before version 1.0, tokenizers raises nothing more specific.
         raise InputError(f"{path} is not a tokenizer: {error}") from None
-    # A file may have been saved with these on, and they would change the prompt.
-    tokenizer.no_truncation()
-    tokenizer.no_padding()
-    return tokenizer
 
 
-def encode(tokenizer: Tokenizer, text: str) -> list[int]:
+def encode(tokenizer: Any, text: str) -> list[int]:
     try:
         text.encode()
     except UnicodeEncodeError:
