@@ -21,8 +21,6 @@ from .server import Server
 from .state import State
 from .wire import RefusalError
 
-_INTERRUPTED = "one of the keeper's processes ended during the start. No entry is lost; try again"
-
 
 def main() -> None:
     path, replaces = Path(sys.argv[1]), "--replace" in sys.argv[2:]
@@ -47,10 +45,10 @@ def main() -> None:
         state.settings.linger_seconds = float(linger)
 
     # Our copy of the socket would keep the old daemon waiting for a successor that has been killed.
-    signal.signal(signal.SIGCHLD, lambda *_details: sys.exit(_INTERRUPTED))
+    signal.signal(signal.SIGCHLD, _give_up)
     if os.fork():
         if predecessor and not handover.has_retired(predecessor):
-            sys.exit(_INTERRUPTED)
+            _give_up()
         os._exit(0)
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     # The client waits for the parent to exit and for its pipes to close, so the child lets go of those.
@@ -59,6 +57,13 @@ def main() -> None:
         os.dup2(null, standard)
     os.close(null)
     _serve(state, predecessor)
+
+
+def _give_up(*_signal_details: object) -> NoReturn:
+    """Report that the start has failed, and exit. SystemExit would be lost if a finalizer were running."""
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+    os.write(2, b"one of the keeper's processes ended during the start. No entry is lost; try again\n")
+    os._exit(1)
 
 
 def _setting(name: str, pattern: str, wanted: str) -> str | None:
