@@ -5,7 +5,7 @@ from __future__ import annotations
 import gc
 import threading
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from rawcuda import raw
@@ -18,10 +18,10 @@ from rawcuda.keeper.entry import Entry
 
 @dataclass
 class _SharedMapping:
-    """An entry's mapping, and the number of attachments that use it."""
+    """An entry's mapping, and the attachments that use it."""
 
     mapping: virtual.Mapping
-    users: int = 0
+    users: set[Attachment] = field(default_factory=set)
 
 
 # A process can map an address only once, so all attachments of an entry share one mapping. The key is the
@@ -56,6 +56,8 @@ class Attachment(MemorySource):
             # The buffers that use the other mapping may be garbage that has not been released yet.
             gc.collect()
             collect(state, wait=True)
+        # Without its hold, a mapping could outlive an offload, and no longer be the entry's memory.
+        connection.call_before_release(hold, self._unmap)
         with _lock:
             if self._is_mapped_with_other_access(read_only):
                 raise ArgumentError(
@@ -64,17 +66,13 @@ class Attachment(MemorySource):
                     "close the buffers from earlier calls of get first"
                 )
             if self._key not in _mappings:
-                _mappings[self._key] = _SharedMapping(self._map(state.device, get_handle(), read_only))
+                with virtual.released(state.device, handle := get_handle()):
+                    _mappings[self._key] = _SharedMapping(self._map(state.device, handle, read_only))
             self._shared = _mappings[self._key]
-            self._shared.users += 1
+            self._shared.users.add(self)
 
     def release(self) -> None:
-        """Unmap the entry if no other attachment uses it, and release the hold."""
-        with _lock:
-            self._shared.users -= 1
-            if not self._shared.users:
-                del _mappings[self._key]
-                self._shared.mapping.close()
+        """Release the hold, which first unmaps the entry if no other attachment uses it."""
         self.connection.release(self._hold)
 
     def grant_access(self, home: ContextState, peer: ContextState) -> None:
@@ -87,16 +85,23 @@ class Attachment(MemorySource):
 
         return reduce(self, buffer)
 
+    def _unmap(self) -> None:
+        with _lock:
+            if shared := _mappings.get(self._key):
+                shared.users.discard(self)
+                if not shared.users:
+                    del _mappings[self._key]
+                    shared.mapping.close()
+
     def _is_mapped_with_other_access(self, read_only: bool) -> bool:
         shared = _mappings.get(self._key)
         return shared is not None and shared.mapping.read_only != read_only
 
     def _map(self, device: Device, handle: int, read_only: bool) -> virtual.Mapping:
-        with virtual.released(device, handle):
-            try:
-                sizes = self.entry["mapped_bytes"], self.entry["reserved_bytes"]
-                return virtual.Mapping(device, handle, *sizes, at=self.entry["address"], read_only=read_only)
-            except AddressError as error:
-                raise AddressError(
-                    f"{self.description} must have the same address in every process, but {error}"
-                ) from None
+        sizes = self.entry["mapped_bytes"], self.entry["reserved_bytes"]
+        try:
+            return virtual.Mapping(device, handle, *sizes, at=self.entry["address"], read_only=read_only)
+        except AddressError as error:
+            raise AddressError(
+                f"{self.description} must have the same address in every process, but {error}"
+            ) from None

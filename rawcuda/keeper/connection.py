@@ -8,7 +8,7 @@ import os
 import sys
 import threading
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, TypedDict, cast
 
@@ -68,7 +68,7 @@ class Connection:
         self._channel: socket.socket | None = None
         # While this descriptor is open, no daemon gives out our addresses again; see keeperd/ranges.py.
         self._range_locks: list[int] = []
-        self._holds: set[int] = set()
+        self._holds: dict[int, Callable[[], None] | None] = {}  # A value unmaps what its hold protects.
         # These were taken from a daemon of version 1 that has been replaced. Only its locks protect them now.
         self._earlier_holds: set[int] = set()
         self._earlier_range_locks: list[int] = []
@@ -136,17 +136,23 @@ class Connection:
     @contextlib.contextmanager
     def new_hold(self) -> Iterator[int]:
         """Give the block an id for a `get` or `reserve` request, and release the hold if the block raises."""
-        self._holds.add(hold := next(self._ids))
+        self._holds[hold := next(self._ids)] = None
         try:
             yield hold
         except BaseException:
             self.release(hold)
             raise
 
+    def call_before_release(self, hold: int, unmap: Callable[[], None]) -> None:
+        """Have a function run before a hold ends, for whatever reason. It must be safe to run twice."""
+        self._holds[hold] = unmap
+
     def release(self, hold: int) -> None:
-        """Tell the daemon that a hold has ended. This waits for no reply and raises nothing."""
+        """Tell the daemon that a hold has ended. This waits for no reply, and it is safe to do twice."""
+        if unmap := self._holds.get(hold):
+            unmap()
         with self.lock:
-            self._holds.discard(hold)
+            self._holds.pop(hold, None)
             self._earlier_holds.discard(hold)
             if not self._earlier_holds:
                 wire.close_all(self._earlier_range_locks)
@@ -250,7 +256,7 @@ class Connection:
         A later daemon hands over its connections too, so its clients have nothing to do.
         """
         ended = self.process
-        self._earlier_holds |= self._holds
+        self._earlier_holds.update(self._holds)
         if self._earlier_holds:
             self._earlier_range_locks += wire.take_all(self._range_locks)
         self._disconnect("")
@@ -287,9 +293,9 @@ class Connection:
     def _disconnect(self, reason: str) -> None:
         """Close the socket. If the reason is empty, the next request connects again."""
         self.closed_reason = reason
-        if self._channel:
-            self._channel.close()
-            self._channel = None
+        channel, self._channel = self._channel, None  # This comes first, in case Ctrl-C interrupts the rest.
+        if channel:
+            channel.close()
         # Memory that is still mapped needs its range locks, or the next daemon could reuse its addresses.
         if not (reason and self._holds):
             wire.close_all(self._range_locks)

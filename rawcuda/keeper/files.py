@@ -5,15 +5,18 @@ from __future__ import annotations
 import ctypes
 import hashlib
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
+import sys
+from functools import partial
+from io import FileIO
 from pathlib import Path
+from weakref import WeakSet
 
-from rawcuda.keeper.connection import descriptors
 from rawcuda.keeper.keeperd import paths
 from rawcuda.keeper.startup import os_errors
 
 _MFD_CLOEXEC = 1
+
+_name_locks: WeakSet[FileIO] = WeakSet()
 
 
 def memory_file(content: bytes = b"") -> int:
@@ -33,17 +36,31 @@ def read_whole(descriptor: int) -> bytes:
     return os.pread(descriptor, os.fstat(descriptor).st_size, 0)
 
 
-@contextmanager
-def name_lock(socket: Path, name: str) -> Iterator[None]:
-    """Wait until no other thread or process has locked this name, and lock it for the block.
+def name_lock(socket: Path, name: str) -> FileIO:
+    """Wait until no other thread or process has locked this name, and lock it until the result is closed.
 
-    The lock is on one byte of the daemon's lock file, so Linux releases it if this process is killed.
+    The lock is on one byte of the daemon's lock file, so Linux releases it if this process is killed. The
+    result is a plain file, because Ctrl-C can keep a context manager written in Python from cleaning up.
     """
     from rawcuda.keeper.keeperd.ranges import REGION, RangeLocks  # This needs fcntl, which Windows lacks.
 
-    byte = int(hashlib.sha256(ascii(name).encode()).hexdigest(), 16) % REGION.start
-    with descriptors() as opened:
+    byte, file = int(hashlib.sha256(ascii(name).encode()).hexdigest(), 16) % REGION.start, None
+    try:
         with os_errors(f"lock {paths.lock_path(socket)}"):
-            opened.append(os.open(paths.lock_path(socket), os.O_RDWR | os.O_CREAT, 0o600))
-            RangeLocks(opened[0]).wait_for_exclusive_lock(range(byte, byte + 1))
-        yield
+            _name_locks.add(file := FileIO(paths.lock_path(socket), "a", opener=partial(os.open, mode=0o600)))
+            RangeLocks(file.fileno()).wait_for_exclusive_lock(range(byte, byte + 1))
+    except BaseException:
+        if file:
+            file.close()
+        raise
+    return file
+
+
+def _close_inherited() -> None:
+    """Close a forked child's copies of the locks, which would otherwise last as long as the child."""
+    for file in _name_locks:
+        file.close()
+
+
+if sys.platform == "linux":
+    os.register_at_fork(after_in_child=_close_inherited)

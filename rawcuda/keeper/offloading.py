@@ -54,9 +54,8 @@ def hold_on_device(
             if not held.entry.get("offloaded"):
                 yield held
                 return
-        with contextlib.suppress(
-            SymbolError
-        ):  # The next round finds its replacement, or says that it is gone.
+        # If the entry has gone meanwhile, the next round finds its replacement or reports that.
+        with contextlib.suppress(SymbolError):
             _bring_back(state, connection, name, held.entry["generation"])
 
 
