@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from rawcuda.core.context import BaseContext
-from rawcuda.core.extension import resource_of, wait_for_our_work
+from rawcuda.core.extension import resource_of, wait_for_earlier_work
 from rawcuda.core.types.conversion import typed_array
 from rawcuda.core.types.dtypes import Array
 from rawcuda.core.types.layout import ShapeLike
@@ -35,24 +35,20 @@ class HeapCopier:
 
     def read(self, address: int, shape: ShapeLike, dtype: DTypeLike) -> Array:
         source = _checked_address(address)
-        self._wait_for_earlier_work()
+        wait_for_earlier_work(self._context)
         with self._pool.alloc(shape, dtype) as staging:
             self._copy(staging.address, source, staging.nbytes)
             return staging.download(stream=self._stream)
 
     def write(self, address: int, array: object) -> None:
         target = _checked_address(address)
+        wait_for_earlier_work(self._context)
         with error_prefix("write_heap"):
             content = typed_array(array)
-        self._wait_for_earlier_work()
         with self._pool.alloc(content.shape, content.dtype) as staging:
             staging.write(content, stream=self._stream)
             self._copy(target, staging.address, staging.nbytes)
             self._stream.synchronize()
-
-    def _wait_for_earlier_work(self) -> None:
-        with self._context.activated():
-            wait_for_our_work(self._context.state)
 
     def _copy(self, target: int, source: int, nbytes: int) -> None:
         self._kernel.launch(target, source, nbytes, grid=min(nbytes // _BLOCK + 1, _MAX_BLOCKS), block=_BLOCK)

@@ -89,6 +89,7 @@ __all__ = [
     "retry_after_oom",
     "staging_addresses",
     "virtual",
+    "wait_for_earlier_work",
     "wait_for_our_work",
     "write_region",
 ]
@@ -141,6 +142,12 @@ def outline_if_graph(thing: object, max_steps: int) -> tuple[list[Step], bool] |
 def parts_of_global(variable: Global) -> tuple[LoadedModule, GlobalSymbol, Allocation]:
     """Return a global's module, its symbol, and the allocation that stands for its memory."""
     return variable._module, variable._place, variable._allocation
+
+
+def wait_for_earlier_work(owner: Resource) -> None:
+    """Wait for rawcuda's work in a resource's context. Do this before reading arrays that it may write."""
+    with owner.activated():
+        wait_for_our_work(owner.state)
 
 
 def read_region(owner: Resource, region: Region) -> Array:

@@ -21,6 +21,7 @@ from rawcuda.core.operands import Operands
 from rawcuda.core.ordering.streams import StreamLike, resolve_stream
 from rawcuda.core.ordering.submission import Submission
 from rawcuda.core.transfer import array_copy
+from rawcuda.core.transfer.host_source import convert_in_order, device_can_write
 from rawcuda.core.types.conversion import array_for_layout, output_for_layout, typed_array
 from rawcuda.core.types.dtypes import Array
 from rawcuda.core.types.layout import Layout
@@ -126,11 +127,9 @@ class Surface(_TexelObject):
 
         The copy comes after all of rawcuda's earlier work. With `stream`, it comes after that stream's alone.
         """
-        with error_prefix(self._resource.label):
-            if isinstance(array, Buffer) or is_foreign_array(array):
-                raise ConversionError("is written from host data; for a device array, use copy_from")
-            content = array_for_layout(array, self._texels.layout)
         with Submission(resolve_stream(self._resource, stream), self._resource) as job:
+            after = None if stream is None else job.stream
+            content = convert_in_order(self._resource, array, self._content, after)
             array_copy.write(job, self._array, content, after_all=stream is None)
 
     def download(self, out: Array | None = None, *, stream: StreamLike = None) -> Array:
@@ -153,6 +152,12 @@ class Surface(_TexelObject):
         """Copy to a device array of the same shape and dtype, asynchronously."""
         with error_prefix("copy_to"):
             self._copy(target, stream, is_write=False)
+
+    def _content(self, array: object) -> Array:
+        with error_prefix(self._resource.label):
+            if isinstance(array, Buffer) or is_foreign_array(array):
+                raise ConversionError("is written from host data; for a device array, use copy_from")
+            return np.ascontiguousarray(array_for_layout(array, self._texels.layout))
 
     def _copy(self, other: object, stream: StreamLike, *, is_write: bool) -> None:
         with Submission(resolve_stream(self._resource, stream, [other]), self._resource) as job:
@@ -178,7 +183,7 @@ class Texture(_TexelObject):
             elif isinstance(data, Buffer):
                 memory, source = self._over_buffer(context, data, channels, sampling)
             else:
-                memory, source = self._with_copy(context, typed_array(data), channels, sampling)
+                memory, source = self._with_copy(context, data, channels, sampling)
         options = sampling.describe(self._texels)
         self._create(context, memory, cu.cuTexObjectCreate, cu.cuTexObjectDestroy, source, options, None)
 
@@ -212,13 +217,15 @@ class Texture(_TexelObject):
         return buffer._resource, source
 
     def _with_copy(
-        self, context: Resource, content: Array, channels: int | None, sampling: Sampling
+        self, context: Resource, data: object, channels: int | None, sampling: Sampling
     ) -> _Backing:
+        content = convert_in_order(context, data, lambda value: np.asarray(typed_array(value), order="C"))
         self._texels = Texels.checked(Layout.packed(content.shape, content.dtype), channels)
         sampling.describe(self._texels)  # A bad option is refused before any memory is taken.
         array = CudaArray(context, self._texels, "texture")
         with Submission(resolve_stream(context, None), array) as job:
-            array_copy.write(job, array, content, after_all=False)
+            # The CUDA array is new, so only its source can have earlier work to wait for.
+            array_copy.write(job, array, content, after_all=device_can_write(job.state, content))
         return array, array.describe()
 
 

@@ -11,7 +11,7 @@ import numpy as np
 
 from rawcuda.core.buffer import Buffer
 from rawcuda.core.context import BaseContext
-from rawcuda.core.extension import closed_on_error
+from rawcuda.core.extension import closed_on_error, resource_of, wait_for_earlier_work
 from rawcuda.core.types.conversion import typed_array
 from rawcuda.core.types.dtypes import Array, is_same_type
 from rawcuda.core.types.numbers import error_prefix
@@ -53,6 +53,7 @@ def upload_flat(ctx: BaseContext, rows: Iterable[Any]) -> Flat:
         raise ArgumentError(
             f"upload_flat takes one row or more, to know the dtype; got {describe(rows)} with no rows"
         )
+    wait_for_earlier_work(resource_of(ctx))
     dtype = _checked_row(0, arrays[0]).dtype
     if set(map(type, arrays)) != {np.ndarray} or set(map(attrgetter("dtype", "ndim"), arrays)) != {
         (dtype, 1)

@@ -5,7 +5,14 @@ from __future__ import annotations
 import numpy as np
 
 from rawcuda.core.buffer import Buffer
-from rawcuda.core.extension import Resource, allocate, closed_on_error, resource_of, write_region
+from rawcuda.core.extension import (
+    Resource,
+    allocate,
+    closed_on_error,
+    resource_of,
+    wait_for_earlier_work,
+    write_region,
+)
 from rawcuda.core.types.layout import Layout
 from rawcuda.errors import ArgumentError
 from rawcuda.trees.encode import Encoding
@@ -16,7 +23,7 @@ from rawcuda.trees.tree import Tree, attach_tree, view_at
 
 def upload_tree(context: Resource, value: object) -> Tree:
     """Check a structure, and then upload it with one allocation and one copy."""
-    context.acquire_lease()
+    wait_for_earlier_work(context)
     return _upload(context, Encoding(TreeScan(value, context)))
 
 
@@ -25,6 +32,8 @@ def pack_by_value(context: Resource, value: StructBase, may_upload: bool) -> tup
 
     With `may_upload`, the host data that the struct points to is uploaded as a tree. Otherwise it is refused.
     """
+    if may_upload:
+        wait_for_earlier_work(context)
     struct, encoding = value.__layout__, Encoding(TreeScan(value, context))
     start, buffers = encoding.tree_layout.root.offset, encoding.scan.buffers
     is_own = (start <= encoding.slots) & (encoding.slots < start + struct.nbytes)

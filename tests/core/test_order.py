@@ -7,7 +7,7 @@ import pytest
 
 import rawcuda
 from tests.core.stand_ins import ByDLPack, ByInterface
-from tests.support import HEADER, once
+from tests.support import HEADER, needs_package, once, only_cpu
 
 SQUARE = np.int32([[1, 2], [3, 4]])
 
@@ -89,6 +89,48 @@ def test_a_pinned_array_is_read_after_the_work_that_fills_it(ctx, latch, call, v
     else:
         target.write(array, stream=None if call == "write" else stream)
     assert target.download().tolist() == np.asarray(VIEWS_OF_PINNED[view](SQUARE)).tolist()
+
+
+def through_surface(ctx, array):
+    surface = ctx.surface((2, 2), np.int32)
+    surface.write(array)
+    return surface.download()
+
+
+def through_texture(ctx, array):
+    texture, out = ctx.texture(array), ctx.alloc((2, 2), np.int32)
+    fetch = "__global__ void k(int* out, cudaTextureObject_t t) { int i = threadIdx.x;"
+    fetch += "out[i] = tex2D<int>(t, i % 2, i / 2); }"
+    once(ctx.compile(fetch).kernels["k"], out, texture, block=4)
+    return out.download()
+
+
+def through_list(ctx, array, write):
+    write(target := ctx.alloc((2, 2), np.int32), list(array))
+    return target.download()
+
+
+OTHER_UPLOADS = {
+    "a surface": through_surface,
+    "a tree": lambda ctx, array: ctx.upload_tree([array]).download()[0],
+    "flat rows": lambda ctx, array: ctx.upload_flat(array).download(),
+    "upload of a list": lambda ctx, array: ctx.upload(list(array), np.int32).download(),
+    "write of a list": lambda ctx, array: through_list(ctx, array, rawcuda.Buffer.write),
+    "write_async of a list": lambda ctx, array: through_list(ctx, array, rawcuda.Buffer.write_async),
+}
+
+
+@only_cpu  # It runs work only when something waits for it, so a missing wait shows without a latch.
+@pytest.mark.parametrize("view", ["as it is", "transposed", "big-endian"])
+@pytest.mark.parametrize(
+    "route", [*OTHER_UPLOADS, pytest.param("a texture", marks=needs_package("cuda-bindings"))]
+)
+def test_every_other_upload_reads_a_pinned_array_after_the_work_that_fills_it(ctx, route, view):
+    source, pinned = ctx.upload(SQUARE), ctx.pinned((2, 2), np.int32)
+    pinned[:] = 0
+    source.download_async(pinned, stream=None if "write_async" in route else non_blocking(ctx))
+    result = OTHER_UPLOADS.get(route, through_texture)(ctx, VIEWS_OF_PINNED[view](pinned))
+    assert np.array_equal(result, VIEWS_OF_PINNED[view](SQUARE))
 
 
 @pytest.mark.parametrize("call", ["upload", "write"])

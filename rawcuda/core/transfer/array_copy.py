@@ -15,11 +15,11 @@ from rawcuda.core.types.numbers import ConversionError
 
 
 def write(job: Submission, array: CudaArray, content: Array, *, after_all: bool) -> None:
-    """Copy from a host array of the right shape and dtype, and wait for the copy.
+    """Copy from a host array in C order that has the right shape and dtype, and wait for the copy.
 
     It comes after the work in the job's stream or, with `after_all`, after all of rawcuda's work.
     """
-    _copy_with_host(job, array, np.ascontiguousarray(content), after_all, is_write=True)
+    _copy_with_host(job, array, content, after_all, is_write=True)
 
 
 def read(job: Submission, array: CudaArray, *, after_all: bool) -> Array:

@@ -8,7 +8,7 @@ first, it must wait for that work itself.
 from __future__ import annotations
 
 import ctypes
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import cast
 
 import numpy as np
@@ -30,9 +30,7 @@ def convert_in_order(
 ) -> Array:
     """Return `convert(value)`, for a synchronous copy that comes after `stream` or all of rawcuda's work."""
     content, state = convert(value), user.state
-    if content is value or (original := _memory_of(value)) is None:
-        return content
-    if np.may_share_memory(content, original) or not _device_can_write(state, original):
+    if content is value or _is_view_of(content, value) or not device_can_write(state, value):
         return content
     with user.activated():
         if stream is None:
@@ -44,15 +42,34 @@ def convert_in_order(
 
 def queue_write(job: Submission, target: Region, value: object, convert: Callable[[object], Array]) -> None:
     """Queue a copy of `convert(value)` to the device."""
-    content, original = convert(value), _memory_of(value)
-    is_converted = original is None or not np.may_share_memory(content, original)
+    content = convert(value)
+    is_converted = not _is_view_of(content, value)
     if is_converted and content.size:
         job.refuse_in_foreign_capture("a converted copy; pass an array of the buffer's dtype, and keep it")
     is_read_now = is_converted or not copy.is_arranged_like(target.layout, content)
-    if is_read_now and not job.is_captured and _device_can_write(job.state, original):
+    if is_read_now and not job.is_captured and device_can_write(job.state, value):
         wait_for_stream(job.state, job.stream)
         content = convert(value)
     copy.queue_write(job, target, content)
+
+
+def device_can_write(state: ContextState, value: object) -> bool:
+    """Return whether a host array, or any array in nested lists, is in pinned or managed memory."""
+    return any(memory_kind(state.cu, array.ctypes.data) for array in _arrays_in(value))
+
+
+def _arrays_in(value: object) -> Iterator[Array]:
+    """Yield the arrays in a value. It has been converted already, so its lists are known to end."""
+    if isinstance(value, list | tuple):
+        for item in value:
+            if not isinstance(item, int | float):
+                yield from _arrays_in(item)
+    elif (array := _memory_of(value)) is not None:
+        yield array
+
+
+def _is_view_of(content: Array, value: object) -> bool:
+    return (original := _memory_of(value)) is not None and np.may_share_memory(content, original)
 
 
 def _memory_of(value: object) -> Array | None:
@@ -62,7 +79,3 @@ def _memory_of(value: object) -> Array | None:
         return np.frombuffer(cast(memoryview, value), np.uint8)
     has_memory = isinstance(value, np.ndarray | memoryview) or is_host_tensor(value)
     return view_on_host(value) if has_memory else None
-
-
-def _device_can_write(state: ContextState, array: Array | None) -> bool:
-    return array is not None and memory_kind(state.cu, array.ctypes.data) is not None
