@@ -69,6 +69,13 @@ class Target(NamedTuple):
         word, rest = divmod(number, 8 // self.view.itemsize)
         return self.view[word * self.word_stride + rest :]
 
+    def where(self, chosen: Lanes) -> Target:
+        """Return the part that belongs to some threads. `chosen` has a flag for each active thread."""
+        positions = np.arange(len(chosen)) if self.positions is None else self.positions
+        is_kept = chosen[positions]
+        index = np.broadcast_to(self.index, len(positions))[is_kept]
+        return self._replace(index=index, positions=positions[is_kept])
+
     def in_store(self, other: Store) -> Target:
         """Return the same places in another store of the same size."""
         return self._replace(view=other.views[self.view.itemsize][self.start :], store=other)

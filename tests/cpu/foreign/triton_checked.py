@@ -66,6 +66,31 @@ def sum_under_a_lock(data, flags, fresh):
     tl.atomic_xchg(flags, 0)
 
 
+@triton.jit
+def in_place_with_few_elements(data, flags, fresh):
+    places = 16 * tl.program_id(0) + tl.arange(0, 16)
+    row = tl.load(data + places).to(tl.float32)
+    tl.store(data + places, (100 * tl.sin(row) / tl.max(row, 0)).to(tl.int32))
+    tl.store(flags + tl.program_id(0), tl.load(flags + tl.program_id(0)) + 1)
+
+
+@triton.jit
+def scalar_that_every_thread_needs(data, flags, fresh):
+    count = tl.load(flags + tl.program_id(0))
+    tl.debug_barrier()
+    tl.store(flags + tl.program_id(0), count + 1)
+    tl.store(fresh + 128 * tl.program_id(0) + tl.arange(0, 128), count)
+
+
+@triton.jit
+def scalar_that_decides_a_branch(data, flags, fresh):
+    is_first = tl.load(flags + tl.program_id(0)) == 0
+    tl.debug_barrier()
+    if is_first:
+        tl.store(flags + tl.program_id(0), 1)
+        tl.store(fresh + 128 * tl.program_id(0) + tl.arange(0, 128), 0)
+
+
 KERNELS = (
     masked_softmax,
     masked_with_no_default,
@@ -73,6 +98,9 @@ KERNELS = (
     pipelined_product,
     atomic_sums,
     sum_under_a_lock,
+    in_place_with_few_elements,
+    scalar_that_every_thread_needs,
+    scalar_that_decides_a_branch,
 )
 
 

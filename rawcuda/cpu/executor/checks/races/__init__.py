@@ -10,4 +10,5 @@ those that `kinds` says it conflicts with, and requires each to be ordered befor
 
 `phases` adds the order of mbarriers and of clusters' barriers to that graph. `ordering` feeds them all,
 and applies two more rules from `locks`. `reports` says what is missing in a race.
+`discarded_loads` finds the reads that need no order, because their threads never use the values.
 """

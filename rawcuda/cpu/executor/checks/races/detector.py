@@ -10,10 +10,11 @@ import numpy as np
 from rawcuda.cpu.executor.access import Target, Update
 from rawcuda.cpu.executor.batch import AsyncCopy, Batch, LaunchState
 from rawcuda.cpu.executor.checks.arrays import any_of
-from rawcuda.cpu.executor.checks.operations import CheckedOperation
+from rawcuda.cpu.executor.checks.operations import CheckedOperation, operations_of
 from rawcuda.cpu.executor.checks.races import reports
 from rawcuda.cpu.executor.checks.races.causality import Graph
 from rawcuda.cpu.executor.checks.races.clocks import Event, Timeline
+from rawcuda.cpu.executor.checks.races.discarded_loads import find_users
 from rawcuda.cpu.executor.checks.races.history import History
 from rawcuda.cpu.executor.checks.races.kinds import (
     Conflict,
@@ -39,6 +40,8 @@ class LaunchHistory:
         self.timeline = Timeline(launch)
         self.graph = Graph()
         self.stores: dict[Store, History] = {}
+        blocks, own_blocks = operations_of(kernel), kernel.program.statements[kernel.routine]
+        self.users = find_users([operation for block in own_blocks for operation in blocks[block]], launch)
         self._store_count = 0
 
     def new_history(self, store: Store) -> History:
@@ -64,6 +67,9 @@ class RaceDetector:
     def load(self, operation: CheckedOperation, request: Request, targets: list[Target]) -> None:
         if request.base is self._batch.launch.arguments_address:
             return
+        if (users := self._launch.users.get(operation)) is not None and request.access.order == "weak":
+            is_used = users[request.threads.select(self._batch.rank_in_block)]
+            targets = [part for target in targets if len((part := target.where(is_used)).index)]
         for visit in self._visits(operation, request, targets, []):
             if visit.kind.strength != "weak":
                 self._check_and_record(visit)
