@@ -65,6 +65,21 @@ def test_an_address_in_part_of_a_vector_register_is_checked_after_it_is_loaded()
     assert module.image().count(b"_checked:") == 2
 
 
+BARRIERS = {
+    "bar.sync 0;": "barrier.sync 0;",
+    "@p bar.cta.arrive 1, 64;": "@p barrier.cta.arrive 1, 64;",
+    "bar.red.popc.u32 v, 0, p;": "barrier.red.popc.u32 v, 0, p;",
+    "barrier.sync.aligned 2;": "barrier.sync 2;",
+    "bar.warp.sync -1;": "bar.warp.sync -1;",
+}
+
+
+@pytest.mark.parametrize("barrier", BARRIERS)
+def test_a_warp_that_diverges_in_a_check_need_not_reach_a_barrier_together(barrier):
+    module = rewritten(HEADER + KERNEL.format(f"ld.global.u32 v, [a];\n{barrier}\nst.global.u32 [b], v;"))
+    assert BARRIERS[barrier] in module.image().decode().split("\n")
+
+
 pointers, offsets = st.sampled_from(["q0", "q1", "q2"]), st.sampled_from([-8, -4, 0, 2, 4, 8, 12, 28, 32, 40])
 guards = st.sampled_from(["", "", "@p ", "@!p "])
 instructions = st.one_of(
@@ -127,6 +142,8 @@ RARE_FORMS = """.version 8.4
     cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster
         [s], [b], 64, [s+64], h;
     cp.reduce.async.bulk.global.shared::cta.bulk_group.add.u32 [b], [dynamic], r1;
+    bar.sync 0; @p bar.cta.arrive 1, 64; bar.red.popc.u32 r0, 0, p; bar.warp.sync -1;
+    barrier.cluster.arrive.release.aligned; barrier.cluster.wait.aligned;
     cp.async.bulk.prefetch.L2.global [b], 64;
     st.global.u8 [b], c; st.global.b128 [b], w; st.global.v2.u32 [b], vector;
     ret;

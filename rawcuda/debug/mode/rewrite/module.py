@@ -47,6 +47,7 @@ _CONSTANT_BYTES, _MAX_SLOTS = 64 << 10, 256
 _MAX_CACHES = 4
 # Blocks from these functions would not be known as such, and could be taken for freed ones.
 _OTHER_ALLOCATORS = ("__nv_aligned_device_malloc", "cudaMalloc", "__cudaCDP2Malloc")
+_UNALIGNED_BARRIERS_VERSION = (6, 0)
 
 
 class KernelLimits(NamedTuple):
@@ -185,6 +186,8 @@ class RewrittenModule:
         for instruction, _ in code:
             if instruction.opcode == "call":
                 self._redirect_heap_call(function, instruction)
+            elif instruction.opcode in ("bar", "barrier"):
+                self._allow_divergence_at(instruction)
 
     def _bounds(
         self,
@@ -245,6 +248,16 @@ class RewrittenModule:
             if callee == "free":
                 text = f"{text.rpartition(')')[0]}, {self._add_site(function, call, None, None).code});"
             self._edits.append((start, end, text))
+
+    def _allow_divergence_at(self, barrier: Instruction) -> None:
+        """Replace an aligned barrier with the form that the threads of a warp may reach one by one.
+
+        A warp can diverge in the checking functions, and ptxas does not always bring it together again
+        before an aligned barrier. The first threads to arrive would then count for the whole warp.
+        """
+        if self.description.version >= _UNALIGNED_BARRIERS_VERSION and "warp" not in barrier.modifiers:
+            text = " ".join(self.source.code[slice(*barrier.span)].split())
+            self._edits.append((*barrier.span, re.sub(r"\bbar\.", "barrier.", text).replace(".aligned", "")))
 
     def _insert(self, position: int, text: str) -> None:
         self._edits.append((position, position, text))
