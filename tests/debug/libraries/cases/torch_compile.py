@@ -26,11 +26,11 @@ def _fill(out, BLOCK: tl.constexpr):
     tl.store(out + tl.arange(0, BLOCK), 1.0)
 
 
-def test_a_mistake_inside_a_compiled_function_names_the_line_that_called_it():
-    @torch.compile
+def test_a_mistake_inside_a_compiled_function_names_that_function():
+    @torch.compile  # compiled
     def ones(x):
         _fill[(1,)](out := torch.empty_like(x), 128)
         return out + x
 
-    with reported("out_of_bounds", "kernel _fill", "float32[100]", f"{line_marked(__file__, 'call')}\n"):
-        ones(torch.zeros(100, device="cuda"))  # call
+    with reported("out_of_bounds", "kernel _fill", "float32[100]", f"{line_marked(__file__, 'compiled')}\n"):
+        ones(torch.zeros(100, device="cuda"))
