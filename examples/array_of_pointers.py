@@ -1,4 +1,4 @@
-"""An array of pointers: ragged rows as `int**` and in flat form, and a table sorted by its row pointers."""
+"""Sums ragged rows as an `int**` and in flat form, and then sorts a table by reordering its row pointers."""
 
 from pathlib import Path
 
@@ -23,7 +23,7 @@ with rawcuda.Context() as ctx:
     table = random.integers(0, 20, (3000, 6), np.int32)
     pointers = ctx.upload_tree(list(table))
     kernels["sort_rows"].launch(pointers, 3000, grid=1, block=1024)
-    ordered = np.array(pointers.download())  # follows the pointers in their new order
+    ordered = np.array(pointers.download())  # This follows the pointers in their new order.
 
 assert ordered[:, :3].tolist() == sorted(table[:, :3].tolist())
 assert sorted(ordered.tolist()) == sorted(table.tolist())

@@ -1,4 +1,4 @@
-"""A pointer that survives between calls, though all that is handed over is a double."""
+"""Keeps device memory alive between two functions that pass each other only its address, as a double."""
 
 from pathlib import Path
 
@@ -12,17 +12,15 @@ PTX = Path(__file__).parents[1] / "ptx" / "vector.ptx"
 def upload_and_double(image: np.ndarray) -> float:
     with rawcuda.Context() as ctx:
         pixels = ctx.upload(image)
-        ctx.load(PTX).kernels["scale"].launch(pixels, 2, image.size, grid=-(-image.size // 256), block=256)
-        # `pixels.address` would be the same number, but the memory would go with this block.
-        # `pixels.download()` would be the data at the pointer, which is not the pointer.
+        ctx.load(PTX).kernels["scale"].launch(pixels, 2, image.size, elements=image.size)
+        # `pixels.address` is the same number, but the memory would then be freed at the end of this block.
         return float(pixels.detach())
 
 
 def carry_on(address: float) -> np.ndarray:
-    """Knows nothing but the number. The shape and dtype come back with the buffer."""
+    """Scale the image at this address. `lookup` restores its shape and dtype."""
     with rawcuda.Context() as ctx, ctx.lookup(address) as pixels:
-        count = int(np.prod(pixels.shape))
-        ctx.load(PTX).kernels["scale"].launch(pixels, 10, count, grid=-(-count // 256), block=256)
+        ctx.load(PTX).kernels["scale"].launch(pixels, 10, pixels.size, elements=pixels.size)
         return pixels.download()
 
 

@@ -9,7 +9,7 @@ import rawcuda
 with rawcuda.Context() as ctx:
     module = ctx.load(Path(__file__).parents[1] / "ptx" / "population.ptx")
     module.kernels["make_squares"].launch(6, grid=1, block=1)
-    address = module.globals["squares"].read()  # the pointer, not what it points to
+    address = module.globals["squares"].read()  # This is the pointer, and not what it points to.
 
     ctx.write_heap(address, np.array([-1], np.int32))
     squares = ctx.read_heap(address, 6, np.int32)

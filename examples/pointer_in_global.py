@@ -1,4 +1,4 @@
-"""A pointer in a module global: `__device__ float* population` points at a pitched matrix."""
+"""Points the module global `__device__ float* population` at a pitched matrix, which a kernel updates."""
 
 from pathlib import Path
 
@@ -13,7 +13,7 @@ with rawcuda.Context() as ctx:
     module.globals["sim::increment"].write(np.float32(3))
 
     pitch = population.pitch_elements
-    del population  # the global keeps the buffer alive
+    del population  # The global keeps the buffer alive.
 
     step = module.kernels["step"].prepare(grid=16, block=64)
     for _ in range(100):

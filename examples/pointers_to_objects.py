@@ -1,4 +1,4 @@
-"""An array of pointers to objects: they go up, a kernel changes them through `Body**`, and they come back."""
+"""Uploads objects that point to each other, changes them in a kernel through `Body**`, and downloads them."""
 
 from pathlib import Path
 
@@ -24,7 +24,7 @@ with rawcuda.Context() as ctx:
     advance.launch(tree, len(bodies), 2.0, grid=1, block=32)
     moved = tree.download()
 
-    print(rawcuda.diagram(tree))  # in a notebook, leave out the print to see a picture
+    print(rawcuda.diagram(tree))  # In a notebook, leave out the print to see a picture.
 
 assert moved[1].leader is moved[0]
 assert [body.position.tolist() for body in moved] == [[2, 0, 0], [2, 1, 0], [0, 2, 2]]

@@ -1,4 +1,4 @@
-"""A resident matrix: one factor stays on the device, and each call sends the other for one number."""
+"""Keeps one matrix on the device between calls. Each call uploads another, and sums their product."""
 
 from pathlib import Path
 
@@ -17,7 +17,7 @@ def set_up(fixed: np.ndarray) -> None:
 
 
 def sum_of_product(matrix: np.ndarray) -> float:
-    """Is passed no context and no buffer, yet uploads only its own argument."""
+    """Return the sum of `fixed @ matrix`. Everything but `matrix` is already on the device."""
     ctx = rawcuda.shared_context()
     kernels, product = ctx.resident["kernels"].kernels, ctx.resident["product"]
     total = ctx.upload(np.float32(0))

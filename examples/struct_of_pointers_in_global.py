@@ -1,4 +1,4 @@
-"""A `__constant__` struct of twenty array pointers, set in one assignment that keeps all twenty alive."""
+"""Sets a `__constant__` struct of twenty pointers with one `write`, which keeps all twenty arrays alive."""
 
 from pathlib import Path
 from typing import Literal

@@ -1,4 +1,4 @@
-"""A kernel that Triton compiled, launched by rawcuda on PyTorch's tensors and on PyTorch's stream."""
+"""Launches a kernel that Triton compiled on PyTorch's tensors, and on PyTorch's stream. It needs a GPU."""
 
 import torch
 import triton
@@ -17,7 +17,7 @@ def softplus(x, y, n, BLOCK: tl.constexpr):  # type: ignore[no-untyped-def]  # n
 
 x = torch.randn(N, device="cuda")
 y = torch.empty_like(x)
-compiled = softplus.warmup(x, y, N, BLOCK, grid=(1,))  # compiles, and launches nothing
+compiled = softplus.warmup(x, y, N, BLOCK, grid=(1,))  # This compiles, and launches nothing.
 ptx = compiled.asm["ptx"]
 
 with rawcuda.Context() as ctx:
@@ -27,7 +27,7 @@ with rawcuda.Context() as ctx:
     kernel.launch(
         *(x, y, N, *scratch),
         grid=triton.cdiv(N, BLOCK),
-        block=kernel.best_block(),  # the one that its PTX requires
+        block=kernel.best_block(),  # This is the size that its PTX requires.
         shared_bytes=compiled.metadata.shared,
         stream=torch.cuda.current_stream(),
     )
