@@ -109,8 +109,9 @@ def _raw_updates(
     changes_grid: bool = False,
 ) -> Callable[[], None]:
     """Return a round of updates and a launch through the raw layer. The context frees its graph."""
-    cu, stream, count = raw.load("cuda"), ctx.create_stream(non_blocking=True), ctypes.c_int(32)
-    arguments: list[Any] = [ctypes.c_uint64(x.address), ctypes.c_float(1), count]
+    cu, stream = raw.load("cuda"), ctx.create_stream(non_blocking=True)
+    # The table has only their addresses, so it is `update` that keeps these alive.
+    arguments: list[Any] = [ctypes.c_uint64(x.address), ctypes.c_float(1), ctypes.c_int(32)]
     table = (ctypes.c_void_p * 3)(*map(ctypes.addressof, arguments))
     parameters = raw.CUDA_KERNEL_NODE_PARAMS(kernel.handle, 1, 1, 1, 32, 1, 1, 0, table)
     with ctx.activate():
@@ -126,7 +127,7 @@ def _raw_updates(
         if changes_grid:
             parameters.gridDimX = 3 - parameters.gridDimX
         else:
-            count.value = 63 - count.value
+            arguments[2].value = 63 - arguments[2].value
         for node in nodes:
             set_parameters(executable, node, parameters)
         cu.cuGraphLaunch(executable, stream.handle)
