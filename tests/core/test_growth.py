@@ -6,12 +6,14 @@ Work is counted in function calls, which do not depend on the machine. The growt
 import itertools
 import sys
 import weakref
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 import rawcuda
 from rawcuda import raw
+from rawcuda.core.lifetime import synchronize
 from rawcuda.cpu import CpuDriver
 from tests.core.stand_ins import ByInterface
 from tests.support import HEADER, ROOT, once
@@ -194,6 +196,21 @@ def test_repointing_a_table_of_pointers_does_not_read_it_each_time(spy):
         for _ in range(40):
             table.point_to(ctx.alloc(1, np.int8), offset=0)
         assert 0 < sum(call.startswith("cuMemcpyDtoH") for call in spy.calls) <= 10
+
+
+def test_a_wait_for_many_streams_does_not_sleep_for_each(monkeypatch):
+    now, sleeps = [0.0], []
+
+    def tick():
+        now[0] += 0.0005
+        return now[0]
+
+    monkeypatch.setattr(synchronize, "time", SimpleNamespace(monotonic=tick, sleep=sleeps.append))
+    answers = itertools.cycle([False, True])
+    monkeypatch.setattr(synchronize, "is_done", lambda *_: next(answers))
+    synchronize.poll_until_done(None, "cuEventQuery", range(100), timeout=None)
+    assert now[0] > 0.05
+    assert sleeps == []
 
 
 def test_queuing_a_copy_does_not_ask_about_every_busy_stream(spy):

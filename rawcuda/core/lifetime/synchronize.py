@@ -97,11 +97,13 @@ def poll_until_done(cu: raw.Api, query: str, handles: Collection[object], timeou
     check_timeout(timeout)
     start = time.monotonic()
     for handle in handles:
+        # Each handle has its own spin. Otherwise, each of many short waits would end with a long sleep.
+        first_query = time.monotonic()
         while not is_done(cu, query, handle):
-            waited = time.monotonic() - start
-            if timeout is not None and waited >= timeout:
+            now = time.monotonic()
+            if timeout is not None and now - start >= timeout:
                 raise timeout_error(cu, timeout)
-            if waited > _SPIN_SECONDS:
+            if (waited := now - first_query) > _SPIN_SECONDS:
                 time.sleep(min(waited / 50, _MAX_SLEEP_SECONDS))
 
 
