@@ -17,7 +17,6 @@ from rawcuda.core.lifetime.resource import Resource
 from rawcuda.core.loading.loaded_module import LoadedModule
 from rawcuda.core.ordering.streams import StreamLike
 from rawcuda.core.types.cxx import CxxType, read_parameter_list
-from rawcuda.ptx.names import source_name
 
 if TYPE_CHECKING:
     from rawcuda.core.launch.accelerator import AcceleratedStubs
@@ -30,7 +29,7 @@ class Kernel(ProcessBound):
     def __init__(
         self, module: LoadedModule, symbol: str, handle: int, stated: list[CxxType] | None = None
     ) -> None:
-        self.name = source_name(symbol).short
+        self.name = module.source_name(symbol).short
         self._module, self._symbol, self._handle, self._stated = module, symbol, handle, stated
         self._limits = KernelLimits(module, symbol, handle)
 

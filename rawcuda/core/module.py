@@ -121,7 +121,9 @@ class _Members(Mapping[str, _Member]):
 
     def _table_if_listed(self) -> SymbolTable[None] | None:
         if self._table is None and (symbols := self._symbols()) is not None:
-            self._table = SymbolTable(self.noun, self._module.name, dict.fromkeys(symbols))
+            self._table = SymbolTable(
+                self.noun, self._module.name, dict.fromkeys(symbols), self._module.source_name
+            )
         return self._table
 
     def _listing(self) -> SymbolTable[None]:

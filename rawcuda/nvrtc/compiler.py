@@ -15,13 +15,15 @@ from rawcuda.core.loading.loaded_module import CompilerReport
 from rawcuda.errors import CompileError, DriverError
 from rawcuda.nvrtc.dependencies import Dependencies, find_dependencies
 from rawcuda.nvrtc.request import Compiled, Request
-from rawcuda.ptx.names import source_name, split_parameters
+from rawcuda.ptx.names import SourceName, source_name, split_parameters
 
 _FIRST_VERSION_WITH_SYNTAX_ONLY = 12, 8
 _ARCHITECTURE_OPTION = re.compile(r"\s*--?(arch|gpu-architecture)\b")
 _PRECOMPILED_HEADER_OPTION = re.compile(r"\s*--?(create-|use-)?pch\b")
 _INCLUDE_OPTION = re.compile(r"\0\s*(?:-I|--include-path)[\0= ]*([^\0]+)")
 _ENTERED_FILE = re.compile(rb'(?m)^L 1 "(.*)" 1\r?$')
+# PyTorch, for example, brings NVRTC and CUDA's top-level headers, but not these folders.
+_MISSING_TOOLKIT_HEADER = re.compile(r'(?:cannot|could not) open source file "((?:crt|nv|cuda/std)/[^"]+)"')
 # These two files are built into NVRTC. It reads one before the source, and the other after it.
 _FIRST_FILE, _LAST_FILE = "__nv_nvrtc_builtin_header.h", "__nv_name_map"
 
@@ -38,7 +40,7 @@ template <class T> __global__ void rawcuda_type_of() {{}}
 
 def compile_request(request: Request) -> Compiled:
     """Compile a request. Raises CompileError with the compiler's log, or DriverError if NVRTC is missing."""
-    return _with_c_types(request, _run(request))
+    return _with_names(request, _run(request))
 
 
 def compile_with_dependencies(request: Request) -> tuple[Compiled, Dependencies | None]:
@@ -58,7 +60,7 @@ def compile_with_dependencies(request: Request) -> tuple[Compiled, Dependencies 
         if isinstance(error, CompileError) and not re.search("raw listing file|-Xcudafe", str(error)):
             raise
         return compile_request(request), None  # The listing could not be written, as on a full disk.
-    compiled = _with_c_types(request, compiled)
+    compiled = _with_names(request, compiled)
     if _LAST_FILE not in entered:
         return compiled, None
     return compiled, find_dependencies(
@@ -113,21 +115,26 @@ def _architecture_options(nvrtc: Any, request: Request) -> list[str]:
     return [f"-arch=sm_{known}" if request.wants_cubin and known == device else f"-arch=compute_{known}"]
 
 
-def _with_c_types(request: Request, compiled: Compiled) -> Compiled:
-    """Add the parameter types of the `extern "C"` kernels, which their symbols do not have.
+def _with_names(request: Request, compiled: Compiled) -> Compiled:
+    """Add the kernels' source names. A hit in the cache then need not import the demangler, which is slow."""
+    kernels = [
+        kernel
+        for description in Binary(request.name, compiled.cubin, [compiled.ptx]).origins
+        for kernel in description.kernels.by_symbol.values()
+    ]
+    names = {kernel.name: source_name(kernel.name) for kernel in kernels}
+    if request.wants_c_types and (
+        untyped := [k.name for k in kernels if names[k.name].parameters is None and k.parameters]
+    ):
+        names |= _with_c_types(request, untyped)
+    return compiled._replace(report=compiled.report._replace(names=names))
+
+
+def _with_c_types(request: Request, names: list[str]) -> dict[str, SourceName]:
+    """Return the names of `extern "C"` kernels with the parameter types that their symbols do not have.
 
     A second compilation instantiates a template with each kernel's type, to get the type's mangled name.
     """
-    if not request.wants_c_types:
-        return compiled
-    names = [
-        symbol
-        for description in Binary(request.name, compiled.cubin, [compiled.ptx]).origins
-        for symbol, kernel in description.kernels.by_symbol.items()
-        if kernel.parameters and source_name(symbol).parameters is None
-    ]
-    if not names:
-        return compiled
     probe = _TYPE_PROBE.format(
         undefine="\n".join(f"#undef {name}" for name in names),
         declare=" ".join(f"__device__ int {name};" for name in names),
@@ -140,12 +147,12 @@ def _with_c_types(request: Request, compiled: Compiled) -> Compiled:
             *["--fdevice-syntax-only"] * has_syntax_only,
         ).report.instances
     except CompileError:  # A C++ function overloads a kernel's name, or the dialect has no `decltype`.
-        return compiled
-    types = {}
+        return {}
+    typed = {}
     for name, expression in zip(names, expressions, strict=True):
         if found := re.fullmatch(r"rawcuda_type_of<void \((.*)\)>", source_name(symbols[expression]).short):
-            types[name] = split_parameters(found[1]) or []
-    return compiled._replace(report=compiled.report._replace(c_types=types))
+            typed[name] = SourceName(name, tuple(split_parameters(found[1]) or ()))
+    return typed
 
 
 def _refusal(name: str, status: str, log: str) -> CompileError:
@@ -154,6 +161,8 @@ def _refusal(name: str, status: str, log: str) -> CompileError:
             f"cannot compile {name}: the header {header[1]} begins with a byte-order mark, which NVRTC "
             "cannot read; save it as UTF-8 without one"
         )
+    if header := _MISSING_TOOLKIT_HEADER.search(log):
+        status = f"CUDA's header {header[1]} is not installed; the extra `nvrtc` installs CUDA's headers"
     log = re.sub(rf"{_LAST_FILE}\(\d+\)", "instances", log)
     return CompileError(f"cannot compile {name}: {status}\n{log}")
 

@@ -86,14 +86,15 @@ def find_dependencies(
 def describe_installation() -> str:
     """Return what decides which NVRTC and which of CUDA's headers this process would find.
 
-    It stands for the compiler's version in a cache key, since asking NVRTC would mean loading it.
+    It stands for the compiler's version in a cache key, since asking NVRTC would mean loading it. An entry
+    has demangled names, so the demangler's version counts too.
     """
     packages = [
         name
         for folder in [*site.getsitepackages(), site.getusersitepackages()]
         if os.access(folder, os.R_OK)
         for name in os.listdir(folder)  # noqa: PTH208 (Path objects would take several times as long.)
-        if name.startswith(("cuda_", "nvidia_cuda_"))
+        if name.startswith(("cuda_", "nvidia_cuda_", "demangle-"))
     ]
     return repr((sys.prefix, sorted(packages), [*map(os.environ.get, _VARIABLES_THAT_FIND_NVRTC)]))
 

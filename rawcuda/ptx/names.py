@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from functools import cached_property, lru_cache
 from typing import NamedTuple, TypeVar
 
@@ -68,10 +68,17 @@ class SymbolTable(Mapping[str, _Symbol]):
     Iterating over it gives source names.
     """
 
-    def __init__(self, noun: str, owner: str, symbols: Mapping[str, _Symbol]) -> None:
+    def __init__(
+        self,
+        noun: str,
+        owner: str,
+        symbols: Mapping[str, _Symbol],
+        name_of: Callable[[str], SourceName] = source_name,
+    ) -> None:
         self.noun = noun
         self.owner = owner
         self.by_symbol = symbols
+        self._name_of = name_of
 
     def __getitem__(self, name: str) -> _Symbol:
         return self.by_symbol[self.symbol_for(name)]
@@ -109,7 +116,7 @@ class SymbolTable(Mapping[str, _Symbol]):
                 raise SymbolError(f"{name!r} is ambiguous in {self.owner}; it may mean {candidates}")
 
     def _key(self, symbol: str) -> str:
-        name = source_name(symbol)
+        name = self._name_of(symbol)
         return next(key for key in (name.short, name.full, symbol) if self.matches(key) == [symbol])
 
     @cached_property
@@ -117,7 +124,7 @@ class SymbolTable(Mapping[str, _Symbol]):
         """Two indexes of the symbols: by whole name, and without outer scopes or template arguments."""
         whole, partial = defaultdict(list), defaultdict(list)
         for symbol in self.by_symbol:
-            name = source_name(symbol)
+            name = self._name_of(symbol)
             short, full = _squeezed(name.short), _squeezed(name.full)
             for spelling in {short, full}:
                 whole[spelling].append(symbol)

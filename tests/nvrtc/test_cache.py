@@ -238,6 +238,17 @@ def test_the_default_folder_is_the_platforms(value_of, monkeypatch, tmp_path):
     assert len(entries(tmp_path / "rawcuda")) == 1
 
 
+@pytest.mark.parametrize("name", ["plain", "generic<float>"])
+def test_a_hit_knows_the_names_and_types_without_the_demangler(cu, name):
+    script = f"""
+        rawcuda.ptx.Function.source_name = "kernel"  # The CPU driver would demangle this for its reports.
+        source = "__global__ void plain(float* x) {{}} template <class T> __global__ void generic(T* x) {{}}"
+        kernel = rawcuda.Context().compile(source, instances=["generic<float>"]).kernels[{name!r}]
+        print(kernel.signature, "demangle" in sys.modules)
+    """
+    assert [in_child(script), in_child(script)] == [f"{name}(float*) True\n", f"{name}(float*) False\n"]
+
+
 @only_linux
 @only_cpu
 def test_processes_share_an_entry_and_a_hit_does_not_load_nvrtc(cu, compile_cache):

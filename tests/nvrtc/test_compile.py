@@ -111,6 +111,13 @@ def test_a_byte_order_mark_in_a_header_is_named(ctx, tmp_path):
         ctx.compile('#include "step.h"', [f"-I{tmp_path}"])
 
 
+@pytest.mark.parametrize("header", ["crt/mma.h", "cuda/std/array"])
+def test_a_missing_part_of_cudas_headers_is_named(ctx, monkeypatch, header):
+    monkeypatch.setattr(compiler, "_toolkit_folders", list)
+    with refused(rawcuda.CompileError, f"CUDA's header {header} is not installed; the extra `nvrtc`"):
+        ctx.compile(f"#include <{header}>")
+
+
 def test_warnings_are_in_the_log(ctx):
     for _ in ("compiled", "cached"):
         assert (

@@ -30,7 +30,8 @@ class CompilerReport(NamedTuple):
 
     log: str = ""
     instances: Mapping[str, str] = {}  # This maps each template instance, as it was spelled, to its symbol.
-    c_types: Mapping[str, Sequence[str]] = {}  # This has the parameter types of each `extern "C"` kernel.
+    # This has each kernel's source name and parameter types, which the symbol of an `extern "C"` one lacks.
+    names: Mapping[str, tuple[str, Sequence[str] | None]] = {}
     # This has a cubin's kernels and the block sizes that they require, so that the cubin need not be read.
     kernels: Mapping[str, Sequence[int] | None] = {}
 
@@ -62,9 +63,11 @@ class LoadedModule(ModuleWithPointers):
         return not isinstance(self.image, Binary) or self.image.variables is not None
 
     def source_name(self, symbol: str) -> SourceName:
-        """Return a kernel's name in the source, with its C++ parameter types if they are known."""
-        types = self.report.c_types.get(symbol)
-        return source_name(symbol) if types is None else SourceName(symbol, tuple(types))
+        """Return a symbol's name in the source, with its C++ parameter types if they are known."""
+        if symbol not in self.report.names:
+            return source_name(symbol)
+        short, types = self.report.names[symbol]
+        return SourceName(short, None if types is None else tuple(types))
 
     def kernel_declaration(self, symbol: str) -> tuple[Function, Description] | None:
         """Return a kernel's declaration and the PTX that it is in, or None if no PTX declares it."""
