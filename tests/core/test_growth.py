@@ -31,7 +31,7 @@ def calls_outside_the_driver(work):
     calls = itertools.count()
 
     def count(frame, event, _argument):
-        if event in ("call", "c_call") and not frame.f_globals["__name__"].startswith("rawcuda.cpu"):
+        if event in ("call", "c_call") and not frame.f_globals.get("__name__", "").startswith("rawcuda.cpu"):
             next(calls)
 
     sys.setprofile(count)

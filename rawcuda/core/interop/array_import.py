@@ -198,7 +198,7 @@ def _read_interface(state: ContextState, array: object, stream: int) -> ForeignA
         )
     try:
         (address, is_read_only), dtype = interface["data"], np.dtype(interface["typestr"])
-        address = exact_address(address or 0)
+        address = exact_address(0 if address is None else address)
         if dtype.kind == "V" and "descr" in interface and interface["descr"] != dtype.descr:
             dtype = np.lib.format.descr_to_dtype(interface["descr"])
         layout = Layout.strided(interface["shape"], interface.get("strides"), dtype)
