@@ -157,8 +157,7 @@ def test_a_kernel_with_more_arguments_than_the_accelerator_holds(ctx):
 
 def test_ctrl_c_in_a_conversion_is_not_lost(ctx, kernels):
     class Interrupting(np.float32):
-        @property
-        def __cuda_array_interface__(self):
+        def __dlpack_device__(self):
             raise KeyboardInterrupt
 
     with pytest.raises(KeyboardInterrupt):

@@ -26,8 +26,8 @@ def is_foreign_array(value: Any) -> bool:
 
 
 def is_host_tensor(value: Any) -> bool:
-    """Return whether `value` is an array that DLPack places in host memory."""
-    if isinstance(value, OwnArray) or not hasattr(type(value), "__dlpack_device__"):
+    """Return whether `value` is an array that DLPack places in host memory. A NumPy scalar is not one."""
+    if isinstance(value, OwnArray | np.generic) or not hasattr(type(value), "__dlpack_device__"):
         return False
     return dlpack_device_type(value) in (DL_CPU, DL_PINNED)
 
