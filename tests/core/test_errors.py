@@ -138,3 +138,21 @@ def test_the_block_that_a_cubin_requires(ctx, tmp_path):
     subprocess.run(["ptxas", architecture, "k.ptx", "-o", "k.cubin"], cwd=tmp_path, check=True)
     assert_block_is_required(ctx.load(tmp_path / "k.cubin").kernels["k"])
     ctx.synchronize()
+
+
+@pytest.mark.parametrize(
+    ("name", "call"),
+    [
+        ("Event", "ctx.stream.wait(v)"),
+        ("Event", "ctx.stream.record(v)"),
+        ("Event", "ctx.create_event().milliseconds_since(v)"),
+        ("Stream", "ctx.zeros(1, 'f4', stream=v)"),
+        ("Buffer", "ctx.admit(v)"),
+        ("Context", "rawcuda.Keeper(v)"),
+        ("Device", "rawcuda.compile_ptx('', device=v)"),
+    ],
+)
+def test_another_librarys_class_is_told_from_ours_of_the_same_name(ctx, name, call):
+    value = type(name, (), {"__module__": "peer.cuda._private"})()
+    with refused(rawcuda.ArgumentError, f"got a peer.cuda.{name}"):
+        eval(call, globals(), {"ctx": ctx, "v": value})
