@@ -19,6 +19,7 @@ from rawcuda.core.ordering.streams import BorrowedStream, StreamLike, resolve_st
 from rawcuda.core.transfer.host_source import convert_in_order
 from rawcuda.core.transfer.upload import filled, host_content
 from rawcuda.core.types.layout import Layout, ShapeLike, checked_size
+from rawcuda.core.types.numbers import as_integer
 from rawcuda.errors import ArgumentError, DriverError
 
 if TYPE_CHECKING:
@@ -69,11 +70,11 @@ class Pool(Closeable[PoolResource]):
             raise ArgumentError(
                 "a pool outlasts one call, so it takes another library's stream through ctx.wrap_stream"
             )
-        if not isinstance(keep_bytes, int) or not 0 <= keep_bytes < 2**63:
+        if (nbytes := as_integer(keep_bytes)) is None or not 0 <= nbytes < 2**63:
             raise ArgumentError(f"keep_bytes takes a number of bytes, got {keep_bytes!r}")
         if not state.device_attribute(raw.CU_DEVICE_ATTRIBUTE_MEMORY_POOLS_SUPPORTED):
             raise DriverError(f"{state.device.name} has no memory pools with this driver")
-        self._resource = PoolResource(context, target, keep_bytes)
+        self._resource = PoolResource(context, target, nbytes)
         self._captures, self._spare = state.streams.captures, self._resource.blocks.spare
         self._elements: dict[Any, _Element] = {}
 

@@ -21,6 +21,7 @@ from rawcuda.core.loading.jit import JitOptions
 from rawcuda.core.module import Module
 from rawcuda.core.ordering.streams import StreamLike, is_current
 from rawcuda.core.stream import Stream
+from rawcuda.core.types.numbers import as_integer
 from rawcuda.errors import ArgumentError, CudaError
 from rawcuda.ptx.source import Source
 from rawcuda.text import describe
@@ -88,7 +89,7 @@ def measure(
     """
     if not callable(function):
         raise ArgumentError(f"measure takes a function with no parameters, got {describe(function)}")
-    if runs is not None and not (hasattr(runs, "__index__") and runs >= 1):
+    if runs is not None and (as_integer(runs) or 0) < 1:
         raise ArgumentError(f"runs takes an integer from 1, or None; got {describe(runs)}")
     with ExitStack() as stack:
         timer = _Timer(function, *_streams_for(stream, stack))

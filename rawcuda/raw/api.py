@@ -165,7 +165,11 @@ def _check_arguments(
             raise ArgumentError(
                 f"{_prototype(declaration)}: {name} is a str, which C has no use for; a `char*` takes bytes"
             )
-        if hasattr(value, "__index__") and operator.index(value) not in allowed:
+        try:
+            is_in_range = not hasattr(value, "__index__") or operator.index(value) in allowed
+        except TypeError:  # It is an array, which ctypes will refuse.
+            continue
+        if not is_in_range:
             raise ArgumentError(
                 f"{_prototype(declaration)}: {name} takes {allowed.start} to {allowed.stop - 1}, got {value}"
             )

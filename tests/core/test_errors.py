@@ -2,6 +2,7 @@
 
 import shutil
 import subprocess
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -29,6 +30,7 @@ ODD_VALUES = [
         np.datetime64("2020"),
         np.ma.masked,
     ),
+    b"[" * 100_000,
 ]
 
 # Each of these is tried with every odd value in the place of `v`.
@@ -53,6 +55,11 @@ CALLS = [
     ),
     *("ctx.as_buffer(ByInterface(x, shape=v))", "ctx.as_buffer(ByInterface(x, strides=v))"),
     *("ctx.as_buffer(ByInterface(x, typestr=v))", "ctx.as_buffer(ByInterface(x, data=(v, False)))"),
+    *("k.prepare(elements=v)", "k.prepare(grid=1, block=1, priority=v)", "ctx.open_ipc_event(v)"),
+    *("k.attributes.__setitem__('preferred_shared_memory_carveout', v)", "ctx.create_pool(keep_bytes=v)"),
+    *("ctx.create_stream(priority=v)", "ctx.create_stream(multiprocessors=v)", "ctx.reserve(v, 'f4')"),
+    *("ctx.reserve(1, 'f4').resize(v)", "ctx.texture(v)", "ctx.surface(v, 'f4')", "x.tensor_map(v)"),
+    *("ctx.copy_batch(v, v)", "ctx.copy_batch([x], [v])", "ctx.stream.wait(v)", "ctx.stream.record(v)"),
 ]
 
 
@@ -60,6 +67,7 @@ CALLS = [
 def test_no_odd_argument_gets_another_librarys_exception(ctx):
     names = {"ctx": ctx, "x": ctx.alloc(3, np.float32), "ByInterface": ByInterface}
     names["g"] = ctx.load(f"{HEADER}.visible .global .align 8 .u64 g;".encode()).globals["g"]
+    names["k"] = kernel_of(ctx, "k")
     leaks = {}
     for call in CALLS:
         for index, value in enumerate(ODD_VALUES):
@@ -156,3 +164,23 @@ def test_another_librarys_class_is_told_from_ours_of_the_same_name(ctx, name, ca
     value = type(name, (), {"__module__": "peer.cuda._private"})()
     with refused(rawcuda.ArgumentError, f"got a peer.cuda.{name}"):
         eval(call, globals(), {"ctx": ctx, "v": value})
+
+
+def test_an_array_is_no_count_and_numpys_numbers_are_numbers(ctx):
+    with refused(rawcuda.ArgumentError, "runs takes an integer from 1"):
+        rawcuda.measure(print, runs=np.arange(3))
+    ctx.create_pool(keep_bytes=np.prod([1024, 1024]))
+    for seconds in (np.int64(60), np.float32(60)):
+        ctx.synchronize(seconds)
+
+
+@pytest.mark.parametrize("name", ["a\0b", "\ud800"])
+def test_a_path_that_no_file_can_have(ctx, name):
+    for read in (ctx.load, ctx.link, ctx.compile):
+        with refused(rawcuda.ArgumentError, "has a character that no file name can have"):
+            read(Path(name))
+
+
+def test_an_events_handle_is_not_a_buffers(ctx):
+    with refused(rawcuda.ArgumentError, "buffer.ipc_handle() gives: it has no field 'handle'"):
+        ctx.open_ipc(ctx.create_event(interprocess=True).ipc_handle())

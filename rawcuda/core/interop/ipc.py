@@ -76,7 +76,8 @@ def open_handle(context: Resource, data: bytes) -> tuple[Allocation, Region]:
         layout = Layout.from_json(given["layout"])
         offset, is_read_only = int(given["offset"]), given["read_only"]
     except (KeyError, RecursionError, SyntaxError, TypeError, ValueError) as error:
-        raise ArgumentError(f"{describe(data)} is not what buffer.ipc_handle() gives: {error}") from None
+        problem = f"it has no field {error}" if isinstance(error, KeyError) else error
+        raise ArgumentError(f"{describe(data)} is not what buffer.ipc_handle() gives: {problem}") from None
     if (token, process) == (_PROCESS_TOKEN, os.getpid()):
         raise ArgumentError(
             "an IPC handle cannot be opened in the process that made it; use the buffer itself"

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 from rawcuda import raw
+from rawcuda.core.types.numbers import as_integer
 from rawcuda.errors import ArgumentError
 
 # This is one integer, or a sequence of one to three.
@@ -125,6 +126,6 @@ def cluster_lengths(cluster: Any) -> tuple[int, ...]:
 
 
 def _checked_priority(priority: Any) -> int:
-    if not hasattr(priority, "__index__") or not -(2**31) <= priority < 2**31:
+    if (number := as_integer(priority)) is None or not -(2**31) <= number < 2**31:
         raise ArgumentError(f"priority takes an integer, of which a lower one runs sooner; got {priority!r}")
-    return int(priority)
+    return number

@@ -7,6 +7,7 @@ from typing import Any
 from rawcuda import raw
 from rawcuda.core.attributes import Attributes
 from rawcuda.core.launch.kernel_limits import KernelLimits
+from rawcuda.core.types.numbers import as_integer
 from rawcuda.errors import ArgumentError, CudaError, reworded
 from rawcuda.text import describe
 
@@ -39,10 +40,10 @@ class KernelAttributes(Attributes):
                 f"{name} is read-only; a kernel's writable attributes are {', '.join(_WRITABLE)}"
             )
         rule = f"{name} takes {_WRITABLE[name]}; got {describe(value)}"
-        if not hasattr(value, "__index__") or not -(2**31) <= value < 2**31:
+        if (number := as_integer(value)) is None or not -(2**31) <= number < 2**31:
             raise ArgumentError(rule)
         try:
-            self._limits.set_attribute(code, int(value))
+            self._limits.set_attribute(code, number)
         except CudaError as error:
             if error.code in _BAD_VALUE:
                 raise reworded(error, f"{rule} ({error})") from None

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 from rawcuda import raw
 from rawcuda.core.launch.config import Dimensions, LaunchConfig, LaunchOptions, cluster_lengths, three_lengths
 from rawcuda.core.loading.loaded_module import LoadedModule
+from rawcuda.core.types.numbers import as_integer
 from rawcuda.errors import ArgumentError, ImageError
 from rawcuda.raw.calls import refusal
 
@@ -60,13 +61,13 @@ class KernelLimits:
 
     def configure(self, options: LaunchOptions) -> LaunchConfig | None:
         """Return the configuration that the options ask for, or None if they ask for no elements."""
-        grid, block, elements = options.grid, options.block, options.elements
-        if elements is not None:
-            if grid is not None or not hasattr(elements, "__index__") or elements < 0:
+        grid, block, given = options.grid, options.block, options.elements
+        if given is not None:
+            if grid is not None or (elements := as_integer(given)) is None or elements < 0:
                 raise ArgumentError(
-                    f"elements takes a count, in place of grid; got elements={elements!r}, grid={grid!r}"
+                    f"elements takes a count, in place of grid; got elements={given!r}, grid={grid!r}"
                 )
-            if not (elements := operator.index(elements)):
+            if not elements:
                 return None
             if block is None:
                 whole_warps = elements + -elements % _WARP_SIZE

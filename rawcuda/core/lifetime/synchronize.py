@@ -9,6 +9,8 @@ import threading
 import time
 from collections.abc import Callable, Collection
 
+import numpy as np
+
 from rawcuda import raw
 from rawcuda.core.lifetime.context_state import ContextState
 from rawcuda.errors import ArgumentError, WaitTimeoutError
@@ -17,6 +19,8 @@ from rawcuda.raw.calls import refusal, succeeds
 # A wait spins at first. After that it sleeps, in steps that add at most 2% to its length.
 _SPIN_SECONDS = 0.003
 _MAX_SLEEP_SECONDS = 0.002
+
+_NUMBERS = (int, float, np.integer, np.floating)
 
 
 def wait_for_our_work(
@@ -119,7 +123,7 @@ def timeout_error(cu: raw.Api, timeout: float) -> WaitTimeoutError:
 
 
 def check_timeout(timeout: float | None) -> None:
-    if timeout is not None and not (isinstance(timeout, int | float) and timeout >= 0):
+    if timeout is not None and not (isinstance(timeout, _NUMBERS) and timeout >= 0):
         raise ArgumentError(f"timeout is in seconds, zero or more, or None for no limit; got {timeout!r}")
 
 

@@ -100,7 +100,11 @@ def read_source(source: object, name_for_bytes: str = "the image") -> tuple[str,
         path = Path(source)
         if path.exists() and not (path.is_file() or path.is_dir() or path.is_fifo()):
             raise ImageError(f"{path} is a device or a socket, not a module")
-        check_size(path.name, path.stat().st_size)
+        try:
+            nbytes = path.stat().st_size
+        except ValueError:
+            raise ArgumentError(f"{str(path)!r:.200} has a character that no file name can have") from None
+        check_size(path.name, nbytes)
         with path.open("rb") as file:  # A pipe has no size to ask for, so the read has a limit.
             data = file.read(MAX_IMAGE_BYTES + 1 if path.is_fifo() else -1)
         check_size(path.name, len(data))

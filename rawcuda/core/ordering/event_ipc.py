@@ -41,7 +41,7 @@ def open_handle(context: Resource, data: bytes) -> EventResource:
             raise ValueError(f"it is in format {given['format']}, and this rawcuda reads {FORMAT}")
         handle = raw.CUipcEventHandle.from_buffer_copy(bytes.fromhex(given["event"]))
         token, process = given["owner"]
-    except (ValueError, TypeError, KeyError) as error:
+    except (KeyError, RecursionError, TypeError, ValueError) as error:
         problem = f"it has no field {error}" if isinstance(error, KeyError) else error
         raise ArgumentError(f"{describe(data)} is not what event.ipc_handle() gives: {problem}") from None
     if (token, process) == (_PROCESS_TOKEN, os.getpid()):

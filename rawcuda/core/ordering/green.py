@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import operator
 import threading
 from ctypes import c_uint
 from functools import partial
@@ -12,6 +11,7 @@ from rawcuda import raw
 from rawcuda.core.lifetime.context_state import ContextState
 from rawcuda.core.lifetime.resource import Resource
 from rawcuda.core.ordering.streams import TrackedStream, destroy_stream
+from rawcuda.core.types.numbers import as_integer
 from rawcuda.errors import ArgumentError, DriverError
 from rawcuda.text import counted, describe
 
@@ -86,8 +86,8 @@ def create_green_stream(context: Resource, multiprocessors: Any, priority: int) 
 
 def _checked_count(state: ContextState, multiprocessors: Any) -> int:
     total = state.device_attribute(raw.CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)
-    is_integer = hasattr(multiprocessors, "__index__") and not isinstance(multiprocessors, bool)
-    if not is_integer or multiprocessors < 1:
+    count = as_integer(multiprocessors)
+    if count is None or count < 1 or isinstance(multiprocessors, bool):
         raise ArgumentError(f"multiprocessors takes a positive integer, got {describe(multiprocessors)}")
     if state.capabilities.host_address or not state.cu.supports("cuGreenCtxStreamCreate"):
         raise DriverError(
@@ -99,12 +99,11 @@ def _checked_count(state: ContextState, multiprocessors: Any) -> int:
             "a green context is a part of the device's primary context, so a context from Context.create() "
             "cannot have a stream on part of the device; use rawcuda.Context()"
         )
-    if multiprocessors > total:
+    if count > total:
         raise ArgumentError(
-            f"{state.device.name} has {counted(total, 'multiprocessor')}, so a stream cannot have "
-            f"{multiprocessors}"
+            f"{state.device.name} has {counted(total, 'multiprocessor')}, so a stream cannot have {count}"
         )
-    return operator.index(multiprocessors)
+    return count
 
 
 def _destroy(state: ContextState, stream: raw.CUstream, green: raw.CUgreenCtx, chosen: list[int]) -> None:

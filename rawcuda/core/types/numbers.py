@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import math
+import operator
 import struct
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -45,6 +46,14 @@ def unwrapped(value: object) -> Any:
     ):
         return value[()]
     return value
+
+
+def as_integer(value: Any) -> int | None:
+    """Return an option as an int, or None if it is not one. Arrays have `__index__`, but most refuse it."""
+    try:
+        return operator.index(value)
+    except (RuntimeError, TypeError):  # PyTorch raises the first for a tensor that has no data.
+        return None
 
 
 def as_real(value: object) -> Any:
