@@ -4,22 +4,21 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable
-from contextlib import closing
+from contextlib import closing, nullcontext
 from functools import cached_property
 from typing import Any, TypeVar
 
 import numpy as np
 
 import rawcuda
-from rawcuda.core.extension import api_of, closed_on_error, region_of, resource_of
+from rawcuda.core.extension import api_of, closed_on_error, resource_of
 from rawcuda.core.types.conversion import array_of
 from rawcuda.core.types.dtypes import Array
 from rawcuda.core.types.numbers import error_prefix
 from rawcuda.errors import AddressError, ArgumentError, ClosedError
-from rawcuda.keeper.connection import Connection
-from rawcuda.keeper.entry import checked_name
+from rawcuda.keeper.connection import Connection, connect
+from rawcuda.keeper.entry import Entry, checked_name
 from rawcuda.keeper.holding import describe_with_index
-from rawcuda.keeper.mapping import KeptMapping
 from rawcuda.keeper.startup import socket_path
 from rawcuda.nvrtc import load_file
 from rawcuda.raw.calls import has_faulted
@@ -33,6 +32,7 @@ from rawcuda.server.conversions import (
     to_message,
 )
 from rawcuda.server.framing import Message
+from rawcuda.server.models import OpenModels
 from rawcuda.server.timeouts import Deadline, LaunchThread
 
 VERSION = 1
@@ -56,7 +56,7 @@ class Session:
         self._open_context = open_context
         self._objects: dict[int, rawcuda.Buffer | rawcuda.Module] = {}
         self._handles: dict[object, int] = {}  # This finds a buffer's handle by its allocation.
-        self._models: dict[int, KeptMapping] = {}  # This has the model of each handle that is a tensor.
+        self._models = OpenModels()
         self._first_handle = self._next_handle = 1
         self._launch_thread = LaunchThread()
         self._last_kernel = ""
@@ -150,13 +150,11 @@ class Session:
     @method
     def lookup(self, address: int | float) -> dict[str, Any]:
         found = self.ctx.lookup(address)
-        handle = self._handles.get(resource_of(found))
-        if handle not in self._models:
-            return self._describe(found, handle)
+        if not self._models.holds(found):
+            return self._describe(found, self._handles.get(resource_of(found)))
         # All tensors of a model lie in one allocation, so that does not tell them apart.
-        for handle in self._models:
-            if int(address) in region_of(tensor := self._find(handle, rawcuda.Buffer)).extent:
-                return self._describe(tensor, handle)
+        if handle := self._models.handle_at(int(address)):
+            return self._describe(self._find(handle, rawcuda.Buffer), handle)
         raise AddressError(
             f"{int(address):#x} is in a kept model, but in no tensor that keep_get has returned"
         )
@@ -166,7 +164,8 @@ class Session:
         item = self._object(handle)
         del self._objects[handle]
         self._handles.pop(resource_of(item), None)
-        self._models.pop(handle, item).close()
+        item.close()
+        self._models.discard(handle, resource_of(item))
 
     @method
     def set_global(
@@ -238,16 +237,21 @@ class Session:
     @method
     def keep_get(self, name: str, read_only: bool = False, tensor: str | None = None) -> dict[str, Any]:
         checked_name(name)
-        kept = rawcuda.Keeper(self.ctx).get(name, read_only=read_only)
-        with closed_on_error(kept):
-            if isinstance(kept, rawcuda.Buffer):
-                if tensor is not None:
-                    raise _not_a_model(name)
-                return self._describe(kept)
+        keeper = rawcuda.Keeper(self.ctx)
+        # Getting an offloaded entry brings it back to the device, which a refused request must not do.
+        entry = _describe_entry(name)
+        _check_tensor(name, tensor, is_model=bool(entry.get("is_mapping")))
+        key = entry["generation"], read_only
+        attached = self._models.attached(key)
+        kept = keeper.get(name, read_only=read_only) if attached is None else attached
+        with closed_on_error(kept) if attached is None else nullcontext():
+            # Another process may have replaced the entry meanwhile.
+            _check_tensor(name, tensor, is_model=not isinstance(kept, rawcuda.Buffer))
             if tensor is None:
-                raise ArgumentError(f"kept entry {name!r} is a model, so name one of its tensors")
-            reply = self._describe(kept[tensor])
-        self._models[reply["buffer"]] = kept
+                return self._describe(kept)
+            view = kept[tensor][...]  # Each handle has its own view, which `free` closes.
+            reply = self._describe(view)
+        self._models.add(key, kept, reply["buffer"], view)
         return reply
 
     @method
@@ -321,6 +325,22 @@ class Session:
         raise ArgumentError(
             f'a value is a number, null, or has "buffer", "hex", or "dtype" and "value"; got {given!r:.60}'
         )
+
+
+def _describe_entry(name: str) -> Entry:
+    connection = connect()
+    try:
+        return connection.describe(name)
+    finally:
+        connection.remove_user()
+
+
+def _check_tensor(name: str, tensor: str | None, *, is_model: bool) -> None:
+    """Raise ArgumentError unless a tensor is named exactly when the entry is a model."""
+    if is_model and tensor is None:
+        raise ArgumentError(f"kept entry {name!r} is a model, so name one of its tensors")
+    if not is_model and tensor is not None:
+        raise _not_a_model(name)
 
 
 def _not_a_model(name: str) -> ArgumentError:

@@ -16,6 +16,7 @@ import rawcuda
 from rawcuda.server import framing
 from rawcuda.server.process import converse
 from rawcuda.server.session import METHODS, Session
+from tests.keeper.support import entries
 from tests.support import (
     HEADER,
     KERNELS,
@@ -228,6 +229,38 @@ def test_one_tensor_of_a_kept_model(ask, keeper):
     assert (ask("download", buffer=b["buffer"])["shape"], ask.data) == ([2], np.int32([7, 3]).tobytes())
     ask("free", handle=b["buffer"])
     eventually(lambda: keeper._connection.describe("model")["holders"] == [])
+
+
+@only_linux
+def test_the_tensors_of_a_model_share_one_attachment(ctx, keeper, monkeypatch):
+    keeper.put("model", {"empty": np.int32([]), "a": np.int32([1]), "scalar": np.int32(2)})
+    gets, get = [], rawcuda.Keeper.get
+    monkeypatch.setattr(
+        rawcuda.Keeper, "get", lambda *args, **options: gets.append(0) or get(*args, **options)
+    )
+    session = Session(lambda: ctx)
+    empty, a, again, scalar = (session.keep_get("model", tensor=key) for key in ("empty", "a", "a", "scalar"))
+    with pytest.raises(rawcuda.SymbolError):
+        session.keep_get("model", tensor="absent")
+    assert (len(gets), session.lookup(empty["address"]), scalar["shape"]) == (1, a, ())
+    session.free(a["buffer"])
+    assert session.lookup(a["address"]) == again
+
+    keeper.put("model", {"a": np.int32([3])}, replace=True)
+    new = session.keep_get("model", tensor="a")
+    assert [session.download(reply["buffer"]).data.view(np.int32) for reply in (again, new)] == [1, 3]
+    for reply in (empty, again, scalar, new):
+        session.free(reply["buffer"])
+    assert [entry["holders"] for entry in entries(keeper)] == [[]]
+
+
+@only_linux
+def test_a_refused_request_leaves_an_entry_offloaded(ask, keeper):
+    for name, value, tensor in [("model", {"a": np.int32([1])}, None), ("array", np.int32([1]), "a")]:
+        keeper.put(name, value)
+        keeper.offload(name)
+        assert ask("keep_get", name=name, tensor=tensor)["data"]["type"] == "ArgumentError"
+        assert keeper._connection.describe(name)["offloaded"]
 
 
 def test_data_is_read_in_the_byte_order_that_its_dtype_states(ask):
