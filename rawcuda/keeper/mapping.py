@@ -72,3 +72,7 @@ class KeptMapping(Closeable[Allocation], Mapping[str, Buffer]):
 
     def _summary(self) -> str:
         return f"of {counted(len(self), 'array')} at {self._resource.address:#x}"
+
+
+def index_of(mapping: KeptMapping) -> MappingIndex:
+    return mapping._index

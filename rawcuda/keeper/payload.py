@@ -27,7 +27,7 @@ from rawcuda.core.types.dtypes import Array
 from rawcuda.core.types.layout import Layout, Order, Region
 from rawcuda.core.types.numbers import ConversionError, error_prefix
 from rawcuda.errors import ArgumentError
-from rawcuda.keeper.mapping import KeptMapping
+from rawcuda.keeper.mapping import KeptMapping, index_of
 from rawcuda.keeper.mapping_index import MappingIndex
 from rawcuda.keeper.packing import gathered, pack
 from rawcuda.keeper.publishing import Content
@@ -104,6 +104,9 @@ def _from_mapping(mapping: Mapping[object, object], context: Resource, order: Or
     index = MappingIndex(members, {})
     if isinstance(mapping, KeptMapping):
         index.metadata.update(mapping.metadata)
+        for name, original in index_of(mapping).members.items():
+            if "packed" in original:  # Its buffer is plain bytes, and only the index knows its type.
+                members[name]["packed"] = original["packed"]
     return Payload(Content.of_mapping(index, nbytes), write)
 
 

@@ -95,8 +95,10 @@ def test_packed_floats_are_kept_as_bytes_and_saved_as_they_were(keeper, tmp_path
     (first := tmp_path / "first").write_bytes(file_of(header, bytes(range(10))))
     keeper.load("model", first)
     assert_holds(keeper.get("model"), {"four": [[0, 1], [2, 3]], "six": [4, 5, 6], "odd rows": [7, 8, 9]})
-    keeper.save("model", tmp_path / "second")
-    assert as_the_library_reads(tmp_path / "second") == as_the_library_reads(first)
+    keeper.put("copy", keeper.get("model"))
+    for name in ("model", "copy"):
+        keeper.save(name, tmp_path / "second")
+        assert as_the_library_reads(tmp_path / "second") == as_the_library_reads(first)
 
 
 def test_tensors_of_any_size_span_chunks_in_bounded_host_memory(keeper, path, tmp_path):
