@@ -175,11 +175,14 @@ def _connect_if_running() -> closing[Connection]:
 
 
 def _is_model(path: Path) -> bool:
-    """Return whether a path is meant as a model. A .npy file is known by its content, whatever its name."""
-    if path.suffix.lower() not in (".safetensors", ".json", *PICKLE_SUFFIXES) or not path.is_file():
+    """Return whether a path is meant as a model. A file's content counts for more than its name."""
+    if not path.is_file():
         return path.is_dir()
     with path.open("rb") as file:
-        return file.read(len(np.lib.format.MAGIC_PREFIX)) != np.lib.format.MAGIC_PREFIX
+        start = file.read(9)
+    # The header of a safetensors file is a JSON object, which follows its 8-byte length.
+    looks_so = start[8:] == b"{" or path.suffix.lower() in (".safetensors", ".json", *PICKLE_SUFFIXES)
+    return looks_so and not start.startswith(np.lib.format.MAGIC_PREFIX)
 
 
 @contextmanager
@@ -188,7 +191,8 @@ def _model_file(name: str, path: Path) -> Iterator[Path]:
     if path.suffix.lower() == ".safetensors":
         yield path
         return
-    if path.suffix.lower() == ".npy" or path.is_file():
+    has_name_of_file = path.suffix.lower() in (".npy", ".npz", ".gguf", *PICKLE_SUFFIXES)
+    if path.is_file() or (has_name_of_file and not path.is_dir()):
         raise rawcuda.ArgumentError(
             f"kept entry {name!r} is a model; save it to a .safetensors file or a folder, or use --tensor"
         )

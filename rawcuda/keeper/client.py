@@ -102,7 +102,12 @@ class Keeper:
 
         An array is saved under the entry's name. Raises ArgumentError for what the format cannot hold.
         """
-        models.save(self._context, self._open_connection(), checked_name(name), _checked_path(path))
+        connection, name, file = self._open_connection(), checked_name(name), _checked_path(path)
+        if os.fsdecode(path).endswith("/"):  # A Path drops the slash, and would name a file instead.
+            raise ArgumentError(
+                f"save takes a file and not a folder, as in {str(file / 'model.safetensors')!r}"
+            )
+        models.save(self._context, connection, name, file)
 
     def offload(self, name: str) -> None:
         """Move an entry to host memory. The next `get` brings it back, at the same address.

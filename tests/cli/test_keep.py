@@ -196,9 +196,9 @@ def library():
 
 
 def test_a_model_goes_there_and_back(keeper, keep, library):
-    library.save_file(arrays := {"w": GRID, "\x1b[2J": np.int8([1])}, "in.safetensors")
+    library.save_file(arrays := {"w": GRID, "\x1b[2J": np.int8([1])}, "blob")
     for words in [
-        ("put", "first", "in.safetensors"),
+        ("put", "first", "blob"),
         ("get", "first", "folder"),
         ("put", "second", "folder"),
         ("put", "second", "folder"),
@@ -231,6 +231,7 @@ def test_mistakes_with_models_are_one_line_and_leave_nothing(keeper, keep, tmp_p
         (("put", "x", "model.pt"), "it is a pickle checkpoint"),
         (("put", "x", "absent.safetensors"), "absent.safetensors: No such file or directory"),
         (("get", "model", "x.npy"), "is a model; save it to a .safetensors file or a folder"),
+        (("get", "model", "x.pt"), "is a model; save it to a .safetensors file or a folder"),
         (("get", "model", "folder"), "safetensors has no dtype for 'z'"),
         (("get", "model", "x.npy", "--tensor", "y"), "has no array 'y'; it has 'z'"),
         (("get", "array", "x.npy", "--tensor", "y"), "--tensor saves one tensor of a model"),

@@ -260,6 +260,13 @@ def test_a_damaged_folder_is_refused_with_its_cause(keeper, folder, path):
     assert entries(keeper) == []
 
 
+def test_save_makes_no_file_out_of_a_folders_name(keeper, tmp_path):
+    keeper.put("model", {"w": GRID})
+    with refused(rawcuda.ArgumentError, "takes a file and not a folder"):
+        keeper.save("model", f"{tmp_path}/out/")
+    assert not (tmp_path / "out").exists()
+
+
 @only_cpu
 def test_other_things_are_refused(keeper, tmp_path):
     with zipfile.ZipFile(tmp_path / "pytorch_model.bin", "w") as archive:
