@@ -75,4 +75,4 @@ class KeptMapping(Closeable[Allocation], Mapping[str, Buffer]):
 
 
 def index_of(mapping: KeptMapping) -> MappingIndex:
-    return mapping._index
+    return mapping._index  # noqa: SLF001

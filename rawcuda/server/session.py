@@ -243,7 +243,7 @@ class Session:
         _check_tensor(name, tensor, is_model=bool(entry.get("is_mapping")))
         key = entry["generation"], read_only
         attached = self._models.attached(key)
-        kept = keeper.get(name, read_only=read_only) if attached is None else attached
+        kept: Any = keeper.get(name, read_only=read_only) if attached is None else attached
         with closed_on_error(kept) if attached is None else nullcontext():
             # Another process may have replaced the entry meanwhile.
             _check_tensor(name, tensor, is_model=not isinstance(kept, rawcuda.Buffer))
