@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence, ValuesView
 from ctypes import POINTER, c_size_t
 
 import numpy as np
@@ -48,7 +48,7 @@ def copy_batch(context: Resource, targets: object, sources: object, stream: Stre
 
 
 def _listed(name: str, arrays: object) -> list[object]:
-    if not isinstance(arrays, list | tuple | Iterator):
+    if not isinstance(arrays, Sequence | Iterator | ValuesView):
         raise ArgumentError(f"{name} is a list of arrays, got {describe(arrays)}")
     return list(arrays)
 

@@ -264,7 +264,7 @@ class BaseContext(Closeable[Resource]):
         return Surface(self._resource, Layout.packed(shape, dtype), channels)
 
     def copy_batch(
-        self, targets: Sequence[object], sources: Sequence[object], *, stream: StreamLike = None
+        self, targets: Iterable[object], sources: Iterable[object], *, stream: StreamLike = None
     ) -> None:
         """Copy each source to its target, asynchronously. They are device arrays or pinned arrays.
 

@@ -1,5 +1,7 @@
 """Many copies in one call."""
 
+from collections import deque
+
 import numpy as np
 import pytest
 from hypothesis import given
@@ -106,6 +108,12 @@ def test_a_lazy_tensor_is_refused_even_after_a_plain_one_like_it(ctx, torch):
     plain = torch.ones(4, device="cuda")
     with refused(rawcuda.ArgumentError, "sources[0] got a Tensor that is lazily negated"):
         ctx.copy_batch([plain], [torch._neg_view(plain)])
+
+
+def test_the_values_of_a_mapping_and_other_sequences_are_taken(ctx):
+    targets, sources = blocks(ctx)
+    ctx.copy_batch(dict(enumerate(targets)).values(), deque(sources))
+    np.testing.assert_equal(*([each.download() for each in side] for side in (targets, sources)))
 
 
 def test_a_mistake_is_named_and_nothing_is_copied(ctx, other_ctx):
