@@ -276,6 +276,15 @@ def test_a_buffer_that_cannot_be_a_texture_is_refused(ctx, view, options, messag
         ctx.texture(view(ctx.alloc((4, 128), np.float32)), **options)
 
 
+def test_rows_that_are_too_far_apart_for_the_driver(ctx, monkeypatch):
+    surface, far_apart = ctx.surface((2, 1), np.uint8), ctx.alloc((2, 65), np.uint8)[:, :1]
+    # The real limit is 2 GiB, which would be slow to allocate.
+    with monkeypatch.context() as patch:
+        patch.setattr(ctx._resource.state, "device_attribute", {raw.CU_DEVICE_ATTRIBUTE_MAX_PITCH: 64}.get)
+        with refused(rawcuda.ArgumentError, "copy_from takes rows that are at most 64 bytes apart"):
+            surface.copy_from(far_apart)
+
+
 def test_a_surface_refuses_what_does_not_fit(ctx):
     surface, buffer = ctx.surface((4, 4), np.float32), ctx.alloc((4, 4), np.float32)
     for mistake, message in [

@@ -45,6 +45,10 @@ def queue_with_device(job: Submission, array: CudaArray, region: Region, *, is_w
         raise ConversionError(
             f"takes an array in C order whose only gaps are between rows, got strides {layout.strides}"
         )
+    if pitch > (limit := job.state.device_attribute(raw.CU_DEVICE_ATTRIBUTE_MAX_PITCH)):
+        raise ConversionError(
+            f"takes rows that are at most {limit:,} bytes apart, got strides {layout.strides}"
+        )
     _queue(job, array, DEVICE, region.address, pitch, plane_stride // pitch, is_write)
 
 
