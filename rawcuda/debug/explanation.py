@@ -17,6 +17,7 @@ from rawcuda.core.buffer import Buffer
 from rawcuda.core.context import BaseContext
 from rawcuda.core.extension import (
     Allocation,
+    Closeable,
     ProcessBound,
     closed_reason,
     parts_of_global,
@@ -104,6 +105,8 @@ def _explain(value: Any, apis: Sequence[raw.Api]) -> Explanation:
         return _explain_object(value, resource_of(value), region_of(value).address, closed_reason(value))
     if isinstance(value, Global):
         return _explain_global(value)
+    if isinstance(value, Closeable) and isinstance(memory := resource_of(value), Allocation):
+        return _explain_object(value, memory, memory.address, memory.closed_reason)
     if isinstance(value, ProcessBound):
         return Explanation("other", f"{value!r} is an object of the driver's, with no address on the device")
     subject, number = _subject_and_number(value)
@@ -121,7 +124,7 @@ def _explain(value: Any, apis: Sequence[raw.Api]) -> Explanation:
 def _explain_object(
     value: object, memory: Allocation, address: int, reason: str, more: str = ""
 ) -> Explanation:
-    """Explain a buffer or a global. `reason` says how it was closed, and is empty if it is open."""
+    """Explain an object that has memory. `reason` says how it was closed, and is empty if it is open."""
     if reason:
         kind = "freed" if memory.closed_reason else "other"
         return Explanation(kind, f"{value!r} {reason}", address, memory.address, memory.nbytes)

@@ -109,6 +109,15 @@ def test_a_kept_entry_whether_or_not_it_is_attached(ctx, keeper):
 
 
 @only_linux
+def test_a_reservation_and_a_kept_model_have_addresses(ctx, keeper):
+    keeper.put("model", {"w": np.ones(4)})
+    cache, model = ctx.reserve(8, np.float32), keeper.get("model")
+    assert (explain(cache).nbytes, explain(model).kind) == (0, "kept")
+    assert (explain(cache).address, explain(model).address) == (cache.resize(2).address, model["w"].address)
+    cache.close()
+    assert explain(cache).kind == "freed"
+
+
 def test_host_memory_and_null(ctx):
     array = np.zeros(4)
     values = [array, array.ctypes.data, ctypes.create_string_buffer(4), 0, None, 16]
