@@ -67,6 +67,8 @@ class _Reserved(Allocation):
     source: _ReservedMemory
     # This keeps the present rows mapped, even if the user closes or drops every buffer.
     _claim: Lease | None = None
+    # This is the last answer of `_longer_rows`, and the layout that it was found for.
+    longest: tuple[Layout, weakref.ref[_Rows]] | None = None
 
     def __init__(self, context: Resource, largest: Layout) -> None:
         source = _ReservedMemory(context.state, largest.nbytes, partial(_longer_rows, weakref.ref(self)))
@@ -111,9 +113,15 @@ def _longer_rows(reference: weakref.ref[_Reserved]) -> _Rows | None:
     """Return the longest open buffer of a reservation, if the reservation has since shrunk below it."""
     if (whole := reference()) is None:
         return None
+    layout, known = whole.layout, whole.longest
+    # Only a resize can make a longer buffer, and each resize has a new layout object.
+    if known and known[0] is layout and (longest := known[1]()) and not longest.closed_reason:
+        return longest
     given = (rows for rows in whole.dependents() if isinstance(rows, _Rows) and not rows.closed_reason)
-    longer = (rows for rows in given if rows.layout.shape > whole.layout.shape)
-    return max(longer, key=lambda rows: rows.layout.shape, default=None)
+    longer = (rows for rows in given if rows.layout.shape > layout.shape)
+    if longest := max(longer, key=lambda rows: rows.layout.shape, default=None):
+        whole.longest = layout, weakref.ref(longest)
+    return longest
 
 
 class Reservation(Closeable[_Reserved]):

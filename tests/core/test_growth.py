@@ -137,6 +137,14 @@ def shrinking_a_reservation_under_its_buffers(ctx, count):
 
 
 @case
+def looking_up_the_buffers_that_a_reservation_has_shrunk_under(ctx, count):
+    cache = ctx.reserve((count, 1024), np.int8)
+    buffers = [cache.resize(i + 1) for i in range(count)]
+    cache.resize(0)
+    return lambda: [ctx.lookup(rows[-1].address) for rows in buffers]
+
+
+@case
 def making_and_closing_textures_over_one_buffer(ctx, count):
     x = ctx.alloc(4, np.float32)
     return lambda: [texture.close() for texture in [ctx.texture(x) for _ in range(count)]]
