@@ -20,7 +20,7 @@ from rawcuda.ptx.names import SourceName, source_name, split_parameters
 _FIRST_VERSION_WITH_SYNTAX_ONLY = 12, 8
 _ARCHITECTURE_OPTION = re.compile(r"\s*--?(arch|gpu-architecture)\b")
 _PRECOMPILED_HEADER_OPTION = re.compile(r"\s*--?(create-|use-)?pch\b")
-_INCLUDE_OPTION = re.compile(r"\0\s*(?:-I|--include-path)[\0= ]*([^\0]+)")
+_INCLUDE_OPTION = re.compile(r"\0\s*(?:-I|--include-path)[\0= ]*([^\0]*[^\0\s])")  # NVRTC trims spaces.
 _ENTERED_FILE = re.compile(rb'(?m)^L 1 "(.*)" 1\r?$')
 # PyTorch, for example, brings NVRTC and CUDA's top-level headers, but not these folders.
 _MISSING_TOOLKIT_HEADER = re.compile(r'(?:cannot|could not) open source file "((?:crt|nv|cuda/std)/[^"]+)"')

@@ -120,7 +120,7 @@ def test_a_header_that_newly_shadows_another_counts(value_of, any_age):
     for number, folder in enumerate(["third", "second", "first", "outer"]):
         write(f"{folder}/lib/value.h", f"#define VALUE {number}\n")
         for outcome in ("compiled", "cached"):
-            options = "-Ifirst", "--include-path=second/", "-I=./third"
+            options = " -Ifirst ", "--include-path=second/", "-I=./third"
             assert value_of('#include "outer/outer.h"', *options) == (number, outcome)
 
 
