@@ -229,3 +229,11 @@ class Latch:
         with self._home.activate():
             self._cu.cuCtxSynchronize()
             self._cu.cuMemFreeHost(self._gate)
+
+
+def ctrl_c_can_land(event, argument):
+    """Return whether a real Ctrl-C can be raised at this event of a profile function.
+
+    From Python 3.14 on, a profile function also sees a lock's `__enter__` return, where none can.
+    """
+    return event == "call" or (event == "c_return" and argument.__name__ != "__enter__")

@@ -12,7 +12,7 @@ import pytest
 import rawcuda
 from rawcuda.cpu import CpuDriver
 from tests.core.stand_ins import ByInterface
-from tests.support import HEADER, ROOT, load, once, refused
+from tests.support import HEADER, ROOT, ctrl_c_can_land, load, once, refused
 
 ONES = np.ones(32, np.float32)
 POINTERS = f"{HEADER}.visible .global .align 8 .u64 p;\n.visible .entry nothing() {{ ret; }}".encode()
@@ -118,10 +118,10 @@ def ctrl_c_at(moment):
     """
     moments, interrupted = itertools.count(1), []
 
-    def interrupt(frame, event, _argument):
+    def interrupt(frame, event, argument):
         is_generator = frame.f_code.co_flags & 0x20  # Raising as one is finalized would only be a warning.
         is_ours = frame.f_globals.get("__name__", "").startswith("rawcuda.core")
-        if is_ours and event in ("call", "c_return") and not is_generator and next(moments) == moment:
+        if is_ours and ctrl_c_can_land(event, argument) and not is_generator and next(moments) == moment:
             interrupted.append(frame.f_code.co_name)
             raise KeyboardInterrupt
 

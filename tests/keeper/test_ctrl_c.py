@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import rawcuda
-from tests.support import AT_FULL_SIZE, only_cpu, only_linux
+from tests.support import AT_FULL_SIZE, ctrl_c_can_land, only_cpu, only_linux
 
 library = pytest.importorskip("safetensors.numpy")
 
@@ -32,12 +32,12 @@ def interruptions(action, step=1):
     """
     seen = set()
 
-    def interrupt(frame, event, _argument):
+    def interrupt(frame, event, argument):
         file = frame.f_code.co_filename
         is_helper = file == socket.__file__ or (
             file == contextlib.__file__ and frame.f_back.f_code.co_filename.startswith(CLIENT)
         )
-        if event in ("call", "c_return") and (is_helper or file.startswith(CLIENT)):
+        if ctrl_c_can_land(event, argument) and (is_helper or file.startswith(CLIENT)):
             point = event, *[(each.f_code, each.f_lasti) for each in (frame, frame.f_back)]
             if point not in seen:
                 seen.add(point)
