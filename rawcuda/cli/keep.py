@@ -181,8 +181,8 @@ def _is_model(path: Path) -> bool:
     with path.open("rb") as file:
         start = file.read(9)
     # The header of a safetensors file is a JSON object, which follows its 8-byte length.
-    looks_so = start[8:] == b"{" or path.suffix.lower() in (".safetensors", ".json", *PICKLE_SUFFIXES)
-    return looks_so and not start.startswith(np.lib.format.MAGIC_PREFIX)
+    is_likely = start[8:] == b"{" or path.suffix.lower() in (".safetensors", ".json", *PICKLE_SUFFIXES)
+    return is_likely and not start.startswith(np.lib.format.MAGIC_PREFIX)
 
 
 @contextmanager

@@ -50,6 +50,7 @@ def test_a_refused_update_changes_nothing(ctx, add, x):
         (lambda: launch.update_argument(1, other), TypeError, "argument 2 (int)"),
         (lambda: launch.update_argument(2, 1), IndexError, "has 2 arguments, so none has index 2"),
         (lambda: launch.update_argument("x", 1), TypeError, "index is an integer"),
+        (lambda: launch.update_argument(np.arange(2), 1), TypeError, "index is an integer"),
     ]:
         with refused(kind, message):
             mistake()

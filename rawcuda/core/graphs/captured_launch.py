@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -13,6 +12,7 @@ from rawcuda.core.launch.config import Dimensions, LaunchConfig
 from rawcuda.core.lifetime.closeable import ProcessBound
 from rawcuda.core.ordering.streams import resolve_stream
 from rawcuda.core.ordering.submission import Submission
+from rawcuda.core.types.numbers import as_integer
 from rawcuda.errors import ArgumentError, BoundsError
 from rawcuda.text import counted, describe
 
@@ -124,10 +124,10 @@ class CapturedLaunch(ProcessBound):
         return config
 
     def _checked_index(self, index: Any) -> int:
-        if not hasattr(index, "__index__"):
+        if (number := as_integer(index)) is None:
             raise ArgumentError(f"an argument's index is an integer, got {describe(index)}")
-        if not -self._count <= index < self._count:
+        if not -self._count <= number < self._count:
             raise BoundsError(
                 f"{self.signature} has {counted(self._count, 'argument')}, so none has index {index}"
             )
-        return operator.index(index) % self._count
+        return number % self._count

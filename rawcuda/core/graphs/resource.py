@@ -26,6 +26,8 @@ _ADVICE = {
     "before the capture ends and before any if_ or while_ block begins or ends",
     raw.CUDA_ERROR_STREAM_CAPTURE_INVALIDATED: "Some call in the block waited for the device, or allocated",
 }
+# The driver allows a green context to be current in only one thread at a time.
+_green_context_lock = threading.Lock()
 
 
 class _Handles:
@@ -213,11 +215,12 @@ class GraphResource(Capture):
         with self.activated(*{node.module for node in nodes}) as cu:
             for node in nodes:
                 if node.green_context:  # The driver takes the kernel to belong to the current context.
-                    cu.cuCtxPushCurrent(node.green_context)
-                    try:
-                        status = function(*node.params)
-                    finally:
-                        cu.cuCtxPopCurrent(raw.CUcontext())
+                    with _green_context_lock:
+                        cu.cuCtxPushCurrent(node.green_context)
+                        try:
+                            status = function(*node.params)
+                        finally:
+                            cu.cuCtxPopCurrent(raw.CUcontext())
                 else:
                     status = function(*node.params)
                 if status:
