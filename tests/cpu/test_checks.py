@@ -154,6 +154,15 @@ def test_a_named_local_variable_is_an_object_of_its_own(ctx):
     assert "is 0 bytes past the end of local variable 'first' (8 bytes" in str(error)
 
 
+def test_alignment_is_that_of_the_base_plus_the_offset(ctx):
+    store = kernel(ctx, "cvt.u64.u32 step, limit; add.u64 p, p, step; st.global.u32 [p+2], id;")
+    x = ctx.alloc(8, np.uint32)
+    assert mistake_of(store, x, 2, grid=1, block=4) is None
+    error = mistake_of(store, x, 0, grid=1, block=4)
+    assert error.kind == "misaligned"
+    assert "4 accesses were skipped" in str(error)
+
+
 def test_a_replayed_graph_is_checked_each_time(ctx):
     racy = kernel(ctx, "ld.global.u32 value, [p]; setp.ne.u32 q, value, 0; @q st.shared.u32 [at], id;")
     x = ctx.upload(np.zeros(2, np.uint32))

@@ -205,7 +205,7 @@ def locate(threads: ActiveThreads, access: Access, base: Lanes, offset: int) -> 
 
 def add_offset(base: Lanes, offset: int) -> Lanes:
     """Add an offset to addresses, wrapping around at the width of their register."""
-    return base + np.array(offset % 2**64, np.uint64).astype(base.dtype)
+    return base + np.array(offset % 2**64, np.uint64).astype(base.dtype) if offset else base
 
 
 def in_windows(addresses: Lanes) -> dict[str, Lanes]:

@@ -225,8 +225,9 @@ class Bounds:
     def _ask_debug_mode(self, request: Request, origin: _Origin, addresses: Lanes) -> Lanes | None:
         nbytes = request.access.nbytes
         is_illegal = self._origins.checker.check(_KINDS[request.access.verb], addresses, nbytes, origin.span)
-        if np.bitwise_or.reduce(addresses) % nbytes:
-            return (addresses % nbytes != 0) | (False if is_illegal is None else is_illegal)
+        set_bits = access.summarise(request.threads, request.base).set_bits | request.offset
+        if set_bits % nbytes and any_of(is_misaligned := addresses % nbytes != 0):
+            return is_misaligned if is_illegal is None else is_misaligned | is_illegal
         return is_illegal
 
     def _report_refused(
