@@ -273,6 +273,21 @@ KERNEL(late_reader_between_earlier_ones) {
     if (B == 4 - FIRST && T == 0) data[0] = 1;
 }
 
+// 4 x 1: different blocks
+KERNEL(two_readers_at_once_after_another) {
+    if (B == 0) flags[1] = data[0];
+    __syncthreads();
+    if (B == 1 || B == 2) flags[1 + B] = data[0];
+    if (B < 3) {
+        if (EITHER(B != 1 + FIRST, true)) __threadfence();
+        atomicAdd(flags, 1);
+    } else {
+        wait_for(flags, 3);
+        __threadfence();
+        data[0] = 1;
+    }
+}
+
 // 3 x 40: needs a __threadfence() between its access and setting
 KERNEL(unlock_has_no_fence) {
     lock(flags);

@@ -169,11 +169,10 @@ class RaceDetector:
             self._check_within_instruction(visit, firsts, conflict)
 
     def _conflicting_columns(self, visit: Visit) -> list[tuple[Column, Conflict]]:
-        columns = (column for column in visit.history.columns if isinstance(column, Column))
         return [
             (column, conflict)
-            for column in columns
-            if (conflict := conflict_between(visit.kind, column.kind))
+            for column in visit.history.columns
+            if isinstance(column, Column) and (conflict := conflict_between(visit.kind, column.kind))
         ]
 
     def _check(self, visit: Visit, columns: list[tuple[Column, Conflict]]) -> None:

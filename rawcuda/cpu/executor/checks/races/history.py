@@ -6,7 +6,7 @@ from collections.abc import Hashable
 
 import numpy as np
 
-from rawcuda.cpu.executor.checks.arrays import all_of, distinct
+from rawcuda.cpu.executor.checks.arrays import all_of, distinct, extremes_of
 from rawcuda.cpu.memory import Lanes
 
 _PAGE_BITS = 9
@@ -71,14 +71,16 @@ class History:
         """If some accesses are dense and their pages are consecutive, return how far those are shifted."""
         if not len(index):
             return 0
-        ends = (index[0], index[0]) if len(index) == 1 else (index.min(), index.max())
-        first, last = ((int(end) + start) * size >> _PAGE_BITS for end in ends)
+        lowest, highest = extremes_of(index)
+        first, last = (lowest + start) * size >> _PAGE_BITS, (highest + start) * size >> _PAGE_BITS
         if (last - first) * _PAGE_BYTES > 4 * len(index) * nbytes:
             return None
+        if first == last and (page := self._pages.item(first)):
+            return page - first * _PAGE_BYTES
         pages = self._pages[first : last + 1]
         if not all_of(pages):
             self._add_pages(first + np.flatnonzero(pages == 0))
-        if first == last or all_of(pages[1:] - pages[:-1] == _PAGE_BYTES):
+        if all_of(pages[1:] - pages[:-1] == _PAGE_BYTES):
             return int(pages[0]) - first * _PAGE_BYTES
         return None
 

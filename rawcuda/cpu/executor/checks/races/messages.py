@@ -13,7 +13,7 @@ from __future__ import annotations
 import numpy as np
 
 from rawcuda.cpu.executor.batch import BARRIERS_PER_BLOCK, Batch
-from rawcuda.cpu.executor.checks.arrays import all_of, any_of, starts_of_runs
+from rawcuda.cpu.executor.checks.arrays import all_of, any_of, distinct, starts_of_runs
 from rawcuda.cpu.executor.checks.races import causality
 from rawcuda.cpu.executor.checks.races.causality import Graph, location_agent, tile_agent
 from rawcuda.cpu.executor.checks.races.clocks import BLOCK, THREAD, Clocks
@@ -95,7 +95,7 @@ class Messages:
         self._graph.has_block_releases |= any_of(near)
         # The releases are sorted by cell, and within a cell by the order in which the threads take effect.
         turns = cells * len(cells) + np.arange(len(cells))
-        index = index[np.argsort(turns[writers[index % len(writers)]], kind="stable")]
+        index = index[turns[writers[index % len(writers)]].argsort(kind="stable")]
         scopes = np.where(index < len(writers), BLOCK_SCOPE, DEVICE_SCOPE)
         writers = writers[index % len(writers)]
         blocks = self._clocks.ids[lanes[writers]] >> BLOCK
@@ -117,8 +117,9 @@ class Messages:
             observed[row][lanes] = values
 
     def record_observations(self, lanes: Lanes, acquired: int = NO_SCOPE) -> None:
-        """Bring `learnt` up to date for some threads, which must be distinct. They acquire at `acquired`."""
+        """Bring `learnt` up to date for some threads, which may be repeated. They acquire at `acquired`."""
         if len(lanes := lanes[self._observed[_STAMP].take(lanes) != 0]):
+            lanes = distinct(lanes)
             locations, releases, stamps, scopes = self._observed.take(lanes, axis=1)
             self.learnt[lanes] = self._graph.add(
                 causality.OBSERVATION,
@@ -145,7 +146,7 @@ class Messages:
 
     def _record_fences(self, lanes: Lanes) -> None:
         for scope in _SCOPES:
-            if len(fenced := lanes[self._is_fence_new[scope][lanes]]):
+            if len(fenced := lanes[self._is_fence_new[scope].take(lanes)]):
                 self._record_fence(fenced, scope, THREAD)
 
     def _record_fence(self, lanes: Lanes, scope: int, level: int) -> None:
@@ -163,10 +164,10 @@ class Messages:
         """Where a whole tile ran a fence together, let the nodes of its leader stand for all its threads."""
         times = self._fence_times[scope]
         is_uneven = times == 0
-        is_uneven[leaders[times[lanes] != times[leaders]]] = True
-        is_together = ~is_uneven[leaders]
-        self._record_fence(lanes[is_together & (lanes == leaders)], scope, level)
-        self._is_fence_new[scope][lanes[is_together]] = False
+        is_uneven[leaders[times.take(lanes) != times.take(leaders)]] = True
+        if any_of(is_together := ~is_uneven.take(leaders)):
+            self._record_fence(lanes[is_together & (lanes == leaders)], scope, level)
+            self._is_fence_new[scope][lanes[is_together]] = False
 
     def synchronize(self, lanes: Lanes, leaders: Lanes, level: int | None) -> None:
         """Share all that is known among the threads with one leader, before their clocks advance.
@@ -174,7 +175,7 @@ class Messages:
         `level` is that of the tiles that they form, or None if they form none.
         """
         for scope in _SCOPES:
-            if level is not None and self._is_fence_new[scope][lanes].any():
+            if level is not None and any_of(self._is_fence_new[scope].take(lanes)):
                 self._record_fences_of_tiles(lanes, leaders, scope, level)
         self.record_observations(lanes)
         self._record_fences(lanes)
@@ -186,8 +187,8 @@ class Messages:
         self._share(self.learnt, lanes, leaders)
 
     def _share(self, nodes: Lanes, lanes: Lanes, leaders: Lanes) -> None:
-        if any_of((own := nodes.take(lanes)) != nodes.take(leaders)):
-            self._graph.join(joined := np.zeros_like(nodes), leaders, own)
+        if any_of(nodes) and any_of((own := nodes.take(lanes)) != nodes.take(leaders)):
+            self._graph.join(joined := np.zeros(len(nodes), np.int64), leaders, own)
             nodes[lanes] = joined.take(leaders)
 
     def arrive(self, lanes: Lanes, barriers: Lanes) -> None:

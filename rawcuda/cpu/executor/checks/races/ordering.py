@@ -6,7 +6,7 @@ import numpy as np
 
 from rawcuda.cpu.executor.access import Update
 from rawcuda.cpu.executor.batch import Batch
-from rawcuda.cpu.executor.checks.arrays import all_of, any_of, distinct
+from rawcuda.cpu.executor.checks.arrays import all_of, any_of
 from rawcuda.cpu.executor.checks.races import reports
 from rawcuda.cpu.executor.checks.races.causality import Graph
 from rawcuda.cpu.executor.checks.races.clocks import BLOCK, Clocks, Timeline
@@ -117,7 +117,7 @@ class Ordering:
 
     def _synchronize_tiles(self, lanes: Lanes, level: int) -> None:
         if self._messages:
-            self._share_messages(lanes, lanes - self.clocks.ids[lanes] % (1 << level), level)
+            self._share_messages(lanes, lanes - (self.clocks.ids.take(lanes) & (1 << level) - 1), level)
         self.clocks.synchronize_tiles(lanes, level, self._timeline.now)
 
     def _share_messages(self, lanes: Lanes, leaders: Lanes, level: int | None) -> None:
@@ -178,15 +178,15 @@ class Ordering:
         scopes = scope if is_cas else np.maximum(messages.take_scope_just_fenced(lanes), scope)
         if self._locks and not visit.kind.polls:
             self._locks.note_dependence(lanes, visit.locations)
-        if self._locks and any_of(writes):
-            is_replaced = update.name in ("cas", "exch")
-            self._locks.write(lanes[writes], visit.locations[writes], new[writes] if is_replaced else None)
+        writers, locations = lanes[writes], visit.locations[writes]
+        if self._locks and len(writers):
+            self._locks.write(writers, locations, new[writes] if update.name in ("cas", "exch") else None)
         releases = self._release(visit, writes)
         if visit.kind.polls:
             self._observe(visit, releases, scopes)
-        if is_cas and visit.kind.polls and any_of(writes):
+        if is_cas and visit.kind.polls and len(writers):
             self._locks = self._locks or Locks(messages, self._batch.thread_count)
-            self._locks.take(lanes[writes], visit.locations[writes], old[writes], scope)
+            self._locks.take(writers, locations, old[writes], scope)
 
     def _release(self, visit: Visit, writes: Lanes) -> Lanes:
         messages, cells = self._start_messages(), visit.cells[:: visit.cells_per_thread]
@@ -232,7 +232,7 @@ class Ordering:
         # meant as atomic ones.
         follows_poll = not kind.is_weak and (kind.verb != "read" or not visit.kind.is_weak)
         locations = visit.cell_locations(suspects) if follows_poll else None
-        messages.record_observations(lanes if len(lanes) == 1 else distinct(lanes))
+        messages.record_observations(lanes)
         nodes = messages.learnt[lanes]
         if (index := self._searches.first_unordered(earlier, nodes, scopes, locations)) is not None:
             missing = reports.missing_fence(self._searches, int(nodes[index]), int(earlier[index]))

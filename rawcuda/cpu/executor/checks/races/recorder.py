@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from rawcuda.cpu.executor.checks.arrays import all_of, any_of
+from rawcuda.cpu.executor.checks.arrays import all_of, any_of, is_ascending
 from rawcuda.cpu.executor.checks.races.causality import Graph
 from rawcuda.cpu.executor.checks.races.clocks import Clocks, Timeline
 from rawcuda.cpu.executor.checks.races.history import History
@@ -89,8 +89,9 @@ class Recorder:
         ]
         kept = [earlier for earlier in kept if any_of(earlier)]
         is_shareable = not conflict_between(trace.kind, trace.kind)
-        if kept and is_shareable and self._graph.has_releases:
-            # Messages may have ordered the outermost two, and not those since. So the latest are kept too.
+        if kept and is_shareable and self._graph.has_releases and (len(kept) == 2 or not is_ascending(cells)):
+            # Messages may have ordered the outermost two, and not those since. So the latest are kept too,
+            # unless no cell has more than two accesses.
             first, last = map(history.column, latest_columns(trace.kind))
             first[cells[::-1]], last[cells] = stamps[::-1], stamps
         if len(kept) == 2 and is_shareable:
@@ -106,7 +107,7 @@ class Recorder:
         lowest, highest = self._find_outermost(kept, lanes, stamps)
         # Where several threads assign to one cell, the last assignment stays.
         low, firsts = history.column(low_column), None
-        if len(cells) == 1 or all_of(cells[1:] > cells[:-1]):
+        if is_ascending(cells):
             low[cells] = lowest
         else:
             low[cells[::-1]] = stamps[::-1]
