@@ -16,11 +16,12 @@ from typing import Any
 from rawcuda import raw
 from rawcuda.cpu.memory import POISON, Lanes, host_bytes
 from rawcuda.cpu.status import require
+from rawcuda.memfd import create_memfd
 
 GRANULARITY = mmap.ALLOCATIONGRANULARITY
 
 # Python has no names for these constants of Linux.
-_MFD_CLOEXEC, _MAP_FIXED, _PROT_NONE = 1, 0x10, 0
+_MAP_FIXED, _PROT_NONE = 0x10, 0
 
 
 class PhysicalMemory:
@@ -38,9 +39,7 @@ class PhysicalMemory:
 
     @classmethod
     def create(cls, nbytes: int, device: int, *, is_shareable: bool) -> PhysicalMemory:
-        descriptor = _libc().memfd_create(b"rawcuda", _MFD_CLOEXEC)
-        if descriptor < 0:
-            raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+        descriptor = create_memfd(b"rawcuda")
         os.pwrite(descriptor, bytes([device]), nbytes)
         memory = cls(descriptor, device, is_shareable=is_shareable)
         memory.map_over(content := reserve_host_addresses(nbytes))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import struct
+import sys
 import time
 import weakref
 from collections.abc import Iterator
@@ -12,6 +13,7 @@ from functools import partial
 from rawcuda import raw
 from rawcuda.cpu.status import StatusError, require
 from rawcuda.cpu.work import Task
+from rawcuda.memfd import create_memfd
 
 # The file has the number of recordings, the number of those that have happened, and a random token.
 _RECORDED, _HAPPENED, _TOKEN = 0, 8, 16
@@ -31,8 +33,8 @@ class SharedEvent:
     @classmethod
     def create(cls) -> SharedEvent:
         reason = "the CPU driver has interprocess events only on Linux"
-        require(hasattr(os, "memfd_create"), reason, raw.CUDA_ERROR_NOT_SUPPORTED)
-        descriptor, token = os.memfd_create("rawcuda event"), int.from_bytes(os.urandom(8))
+        require(sys.platform == "linux", reason, raw.CUDA_ERROR_NOT_SUPPORTED)
+        descriptor, token = create_memfd(b"rawcuda event"), int.from_bytes(os.urandom(8))
         event = cls(descriptor, _HANDLE.pack(os.getpid(), descriptor, token))
         event._write(_TOKEN, token)
         return event

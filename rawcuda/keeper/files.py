@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ctypes
 import hashlib
 import os
 import sys
@@ -13,22 +12,16 @@ from weakref import WeakSet
 
 from rawcuda.keeper.keeperd import paths
 from rawcuda.keeper.startup import os_errors
-
-_MFD_CLOEXEC = 1
+from rawcuda.memfd import create_memfd
 
 _name_locks: WeakSet[FileIO] = WeakSet()
 
 
 def memory_file(content: bytes = b"") -> int:
     """Return the descriptor of a new file in host memory, which lasts as long as any process has it open."""
-    with os_errors("make a file in host memory"):
-        # Some builds of Python lack os.memfd_create.
-        descriptor: int = ctypes.CDLL(None, use_errno=True).memfd_create(b"kept by rawcuda", _MFD_CLOEXEC)
-        if descriptor < 0:
-            raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
-        with os.fdopen(descriptor, "wb") as file:
-            file.write(content)
-            return os.dup(descriptor)
+    with os_errors("make a file in host memory"), os.fdopen(create_memfd(b"kept by rawcuda"), "wb") as file:
+        file.write(content)
+        return os.dup(file.fileno())
 
 
 def read_whole(descriptor: int) -> bytes:

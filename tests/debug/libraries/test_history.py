@@ -2,13 +2,14 @@
 
 import ctypes
 
+import pytest
 from cuda import pathfinder
 
 from rawcuda import raw
 from rawcuda.debug.libraries.history import cupti
 from rawcuda.debug.libraries.history.records import RECORDED_FUNCTIONS
 from tests.debug.libraries.support import debug_script, needs_relay, run_cases
-from tests.support import needs_package, needs_program, only_gpu, only_linux, python
+from tests.support import has_gpu, needs_package, needs_program, only_gpu, only_linux, python
 
 pytestmark = [only_linux, needs_relay]
 
@@ -47,6 +48,8 @@ def test_the_history_does_not_start_cuda(cu, tmp_path):
 def test_the_real_cupti_names_every_function_that_is_recorded():
     library = ctypes.CDLL(pathfinder.load_nvidia_dynamic_lib("cupti").abs_path)
     names = dict(cupti._callback_names(library))
+    if not names and not has_gpu():
+        pytest.skip("this version of CUPTI answers nothing without a driver")
     watched = {names[number] for number, function in cupti._functions(names) if cupti._interest_in(function)}
     exported = {
         "cuMemAlloc_v2",
