@@ -71,17 +71,13 @@ BENCHMARKS: dict[str, Callable[[], Result]] = {
     "races-growth": races.run_growth,
     "scaling": scaling.run,
 }
+PEERS = {"cuda-bindings", "cuda-core", "numba", "numpy", "safetensors", "torch", "transformers", "triton"}
 
 
 def machine() -> dict[str, str]:
     found = {"python": platform.python_version(), "system": platform.platform()}
     for package in metadata.distributions():
-        if package.name.startswith(("cuda-bindings", "cuda-core", "cupy")) or package.name in (
-            "numpy",
-            "numba",
-            "torch",
-            "triton",
-        ):
+        if package.name in PEERS or package.name.startswith("cupy"):
             found[package.name] = package.version
     try:
         found["device"] = rawcuda.Device().name
