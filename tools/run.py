@@ -18,7 +18,11 @@ ENVIRONMENT = ROOT / ".venv"
 PYTHON = ENVIRONMENT / ("Scripts/python.exe" if sys.platform == "win32" else "bin/python")
 MIN_PYTHON = (3, 11)
 # Each command has what pip installs for it, and the module and arguments that it runs.
-COMMANDS = {"demo": (".", ["rawcuda", "demo"]), "test": (".[test]", ["pytest"])}
+COMMANDS = {
+    "demo": (".", ["rawcuda", "demo"]),
+    # On a GPU, each process of the tests takes memory for its own context, so their number has a limit.
+    "test": (".[test]", ["pytest", "--numprocesses=auto", "--maxprocesses=8", "--dist=worksteal"]),
+}
 
 
 def create_environment() -> None:
