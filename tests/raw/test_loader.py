@@ -35,7 +35,8 @@ def test_a_driver_is_freed_once_its_contexts_are_closed(debugged):
         with rawcuda.Context(driver=rawcuda.debug.Debugger(driver) if debugged else driver) as ctx:
             once(load(ctx, "timing").kernels["store"], out := ctx.upload(np.int32([0])), 7)
             assert out.download() == 7
-            assert rawcuda.explain(out.address).kind == "buffer"
+            rawcuda.explain(out.address)  # This asks every driver, and another may have the same address.
+            assert rawcuda.explain(out.address, ctx).kind == "buffer"
         return weakref.ref(driver)
 
     reference = use(CpuDriver())
