@@ -25,14 +25,15 @@ ONE = np.int32([1])
 # This is the daemon, except that it kills itself at the moment that the file SOCKET.trap names, if there is
 # one. A moment is "before" or "after", and then the kind of change, the op of a request, or "go_ahead".
 TRAPPED_DAEMON = """
-import os, pathlib, signal, sys
+import contextlib, os, pathlib, signal, sys
 from keeperd import __main__, handover, standby, wire
 trap, last_op = pathlib.Path(sys.argv[1] + ".trap"), None
 
 def reach(moment):
-    if trap.exists() and trap.read_text() == moment:
-        trap.unlink()
-        os.kill(os.getpid(), signal.SIGKILL)
+    with contextlib.suppress(FileNotFoundError):  # Another process may remove the file at any time.
+        if trap.read_text() == moment:
+            trap.unlink()
+            os.kill(os.getpid(), signal.SIGKILL)
 
 def watch(module, name, describe):
     def watched(*arguments, real=getattr(module, name), **options):
