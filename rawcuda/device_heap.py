@@ -57,6 +57,6 @@ class HeapCopier:
 def _checked_address(value: int) -> int:
     if not (address := exact_address(value)):
         raise AddressError(
-            "the address is null; malloc returns null when ctx.limits['malloc_heap_size'] is used up"
+            "the address is null; malloc gives that when ctx.limits['malloc_heap_size'] is used up"
         )
     return address

@@ -210,7 +210,7 @@ def _kind(hint: Any, depth: int) -> Kind:
         # A complex number is aligned to its whole size, as a float2 or a double2 is.
         return Numbers(dtype.name, dtype, (), dtype.itemsize)
     raise ArgumentError(
-        f"{getattr(hint, '__name__', hint)} is not a C type; use a NumPy number such as np.int32, "
+        f"{getattr(hint, '__name__', hint)} is no C type; use a NumPy number such as np.int32, "
         "ml_dtypes.bfloat16, a vector such as float4, a Struct, Pointer[...] or Array[...]"
     )
 

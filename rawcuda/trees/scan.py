@@ -60,7 +60,7 @@ class TreeScan:
 
         try:
             if root is None or isinstance(root, Buffer) or is_foreign_array(root):
-                raise ConversionError(f"must be a list, a host array or a Struct, got {describe(root)}")
+                raise ConversionError(f"is a list, an array or a Struct, got {describe(root)}")
             self._point(root, None)
         except ConversionError as error:
             raise ArgumentError(f"root {error}") from None

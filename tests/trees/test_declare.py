@@ -113,8 +113,8 @@ def test_structs_in_one_function_can_name_each_other():
 @pytest.mark.parametrize(
     ("hint", "message"),
     [
-        (int, "Bad.field: int is not a C type; use a NumPy number such as np.int32"),
-        (Pointer[float], "float is not a C type"),
+        (int, "Bad.field: int is no C type; use a NumPy number such as np.int32"),
+        (Pointer[float], "float is no C type"),
         ("Nowhere", "cannot read the fields of Bad: name 'Nowhere' is not defined"),
         ("Bad", "Bad contains itself; use Pointer['Bad']"),
         (Array[np.int8, 0], "an Array has a type and then positive lengths"),

@@ -29,7 +29,7 @@ def test_an_array_is_written_and_read_back(ctx, address):
 
 def test_bad_arguments_write_nothing(ctx, address):
     ctx.write_heap(address, np.int32([7]))
-    with refused(rawcuda.AddressError, "the address is null; malloc returns null when"):
+    with refused(rawcuda.AddressError, "the address is null; malloc gives that when"):
         ctx.read_heap(0, 1, np.int8)
     with refused(rawcuda.ArgumentError, "write_heap would lose a masked array's mask"):
         ctx.write_heap(address, np.ma.array(np.int32([1]), mask=True))

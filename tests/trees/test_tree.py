@@ -205,7 +205,7 @@ BAD = {
     ),
     "root.corners takes a list of 2, got 1 items": Path(Point(0, 0), None, 0, [Point(0, 0)]),
     "root(.next x 2,000).value takes an integer, got the float 0.5": long_chain_ending_in(Node(0.5)),
-    "root must be a list, a host array or a Struct, got None": None,
+    "root is a list, an array or a Struct, got None": None,
 }
 
 

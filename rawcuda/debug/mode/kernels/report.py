@@ -39,8 +39,8 @@ def mistake_error(run: Run) -> KernelError:
         return _error(kind, message, [*_launch_notes(run), "the context is still usable"])
     kind, headline, notes = _describe_access(run, access)
     skipped = "the access was" if run.skipped_count == 1 else f"{run.skipped_count:,} accesses were"
-    others = f"; {run.unchecked_count:,} to unknown memory went unchecked" if run.unchecked_count else ""
-    ending = f"{skipped} skipped, and the context is still usable{others}"
+    others = f"; {run.unchecked_count:,} went to memory that debug mode does not know"
+    ending = f"{skipped} skipped, and the context is still usable{others if run.unchecked_count else ''}"
     return _error(kind, headline, [*notes, *_launch_notes(run, access.kernel), ending])
 
 
