@@ -118,6 +118,7 @@ def test_a_reservation_and_a_kept_model_have_addresses(ctx, keeper):
     assert explain(cache).kind == "freed"
 
 
+@only_linux
 def test_host_memory_and_null(ctx):
     array = np.zeros(4)
     values = [array, array.ctypes.data, ctypes.create_string_buffer(4), 0, None, 16]
