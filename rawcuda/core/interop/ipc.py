@@ -5,9 +5,6 @@ A handle is JSON. The driver's part of it names a whole allocation, so the buffe
 
 from __future__ import annotations
 
-import json
-import os
-
 from rawcuda import raw
 from rawcuda.core.lifetime.context_state import ContextState
 from rawcuda.core.lifetime.resource import Resource
@@ -15,13 +12,9 @@ from rawcuda.core.lifetime.synchronize import wait_for_our_work
 from rawcuda.core.memory.allocation import Allocation
 from rawcuda.core.memory.pointer_queries import driver_range, pointer_attribute
 from rawcuda.core.memory.source import MemorySource
+from rawcuda.core.types import ipc_format
 from rawcuda.core.types.layout import Layout, Region
 from rawcuda.errors import ArgumentError, CudaError, reworded
-from rawcuda.text import describe
-
-FORMAT = 1
-
-_PROCESS_TOKEN = os.urandom(8).hex()  # Process ids alone repeat from one container to the next.
 
 
 class IpcMemory(MemorySource):
@@ -51,15 +44,8 @@ def make_handle(allocation: Allocation, region: Region) -> bytes:
         allocation.source.expose()
         base = pointer_attribute(cu, raw.CU_POINTER_ATTRIBUTE_RANGE_START_ADDR, allocation.address) or 0
         cu.cuIpcGetMemHandle(handle := raw.CUipcMemHandle(), base)
-    description = {
-        "format": FORMAT,
-        "handle": bytes(handle).hex(),
-        "owner": [_PROCESS_TOKEN, os.getpid()],
-        "offset": region.address - base,
-        "layout": layout,
-        "read_only": allocation.read_only,
-    }
-    return json.dumps(description).encode()
+    offset = region.address - base
+    return ipc_format.encode("handle", handle, offset=offset, layout=layout, read_only=allocation.read_only)
 
 
 def open_handle(context: Resource, data: bytes) -> tuple[Allocation, Region]:
@@ -67,21 +53,9 @@ def open_handle(context: Resource, data: bytes) -> tuple[Allocation, Region]:
 
     Return its allocation, and the buffer's region in it.
     """
-    try:
-        given = json.loads(data)
-        if given["format"] != FORMAT:
-            raise ValueError(f"it is in format {given['format']}, and this rawcuda reads {FORMAT}")
-        handle = raw.CUipcMemHandle.from_buffer_copy(bytes.fromhex(given["handle"]))
-        token, process = given["owner"]
-        layout = Layout.from_json(given["layout"])
-        offset, is_read_only = int(given["offset"]), given["read_only"]
-    except (KeyError, RecursionError, SyntaxError, TypeError, ValueError) as error:
-        problem = f"it has no field {error}" if isinstance(error, KeyError) else error
-        raise ArgumentError(f"{describe(data)} is not what buffer.ipc_handle() gives: {problem}") from None
-    if (token, process) == (_PROCESS_TOKEN, os.getpid()):
-        raise ArgumentError(
-            "an IPC handle cannot be opened in the process that made it; use the buffer itself"
-        )
+    with ipc_format.decoding(data, "buffer", "handle", raw.CUipcMemHandle) as (handle, process, fields):
+        layout = Layout.from_json(fields["layout"])
+        offset, is_read_only = int(fields["offset"]), fields["read_only"]
     with context.activated() as cu:
         try:
             cu.cuIpcOpenMemHandle(base := raw.CUdeviceptr(), handle, raw.CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS)
