@@ -316,6 +316,16 @@ def connect(path: str | os.PathLike[str] | None = None) -> Connection:
         return _shared_connections[location]
 
 
+@contextlib.contextmanager
+def connected(path: str | os.PathLike[str] | None = None) -> Iterator[Connection]:
+    """Be a user of this process's shared connection to a socket for the length of a `with` block."""
+    connection = connect(path)
+    try:
+        yield connection
+    finally:
+        connection.remove_user()
+
+
 def listing(connection: Connection) -> Listing:
     """Fetch all pages of the daemon's list, and return its entries sorted by name."""
     entries: list[Entry] = []

@@ -15,7 +15,7 @@ from rawcuda.core.types.layout import Layout, Region
 from rawcuda.errors import ArgumentError
 from rawcuda.keeper.attachment import Attachment
 from rawcuda.keeper.client import attach
-from rawcuda.keeper.connection import connect
+from rawcuda.keeper.connection import connected
 from rawcuda.keeper.entry import find_device
 from rawcuda.keeper.mapping import KeptMapping
 from rawcuda.raw.loader import name_of
@@ -51,11 +51,8 @@ def restore(version: int, reference: dict[str, Any]) -> Buffer | KeptMapping:
         )
     name, generation, read_only = reference["name"], reference["generation"], reference["read_only"]
     ctx = shared_context(find_device(name, reference["device"], reference["driver"]))
-    connection = connect(reference["socket"])
-    try:
+    with connected(reference["socket"]) as connection:
         whole = attach(resource_of(ctx), connection, name, generation=generation, read_only=read_only)
-    finally:
-        connection.remove_user()
     if "node" in reference and isinstance(whole, Tree):
         (group, *place), path = reference["node"]
         tree_layout = tree_layout_of(whole)

@@ -16,8 +16,8 @@ from rawcuda.core.types.conversion import array_of
 from rawcuda.core.types.dtypes import Array
 from rawcuda.core.types.numbers import error_prefix
 from rawcuda.errors import AddressError, ArgumentError, ClosedError
-from rawcuda.keeper.connection import Connection, connect
-from rawcuda.keeper.entry import Entry, checked_name
+from rawcuda.keeper.connection import Connection, connected
+from rawcuda.keeper.entry import checked_name
 from rawcuda.keeper.holding import describe_with_index
 from rawcuda.keeper.startup import socket_path
 from rawcuda.nvrtc import load_file
@@ -239,7 +239,8 @@ class Session:
         checked_name(name)
         keeper = rawcuda.Keeper(self.ctx)
         # Getting an offloaded entry brings it back to the device, which a refused request must not do.
-        entry = _describe_entry(name)
+        with connected() as connection:
+            entry = connection.describe(name)
         _check_tensor(name, tensor, is_model=bool(entry.get("is_mapping")))
         key = entry["generation"], read_only
         attached = self._models.attached(key)
@@ -325,14 +326,6 @@ class Session:
         raise ArgumentError(
             f'a value is a number, null, or has "buffer", "hex", or "dtype" and "value"; got {given!r:.60}'
         )
-
-
-def _describe_entry(name: str) -> Entry:
-    connection = connect()
-    try:
-        return connection.describe(name)
-    finally:
-        connection.remove_user()
 
 
 def _check_tensor(name: str, tensor: str | None, *, is_model: bool) -> None:
