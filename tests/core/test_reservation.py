@@ -360,3 +360,47 @@ def test_it_works_in_debug_mode(debugged, granule):
     body = f"st.global.u32 [%out+{buffer.nbytes - 4}], 5;"
     once(kernel_of(debugged, "store_last", body=body), buffer)
     assert buffer.copy().download()[-2:].tolist() == [1, 5]
+
+
+@pytest.mark.parametrize("is_unmapped", [False, True], ids=["before the call", "after it"])
+def test_ctrl_c_while_rows_are_unmapped_leaves_no_mapping_behind(spy, cu, is_unmapped):
+    with rawcuda.Context(driver=spy) as ctx:
+        granule = virtual.granularity(ctx.device)
+        reservation = ctx.reserve((2, granule // 4), np.int32)
+        address = reservation.resize(1).address
+        reservation.resize(2)
+
+        def interrupt():
+            del spy.hooks["cuMemUnmap"]
+            if is_unmapped:
+                cu.cuMemUnmap(address + granule, granule)
+            raise KeyboardInterrupt
+
+        def shrink():
+            reservation.resize(1)
+            ctx.synchronize()
+
+        spy.hooks["cuMemUnmap"] = interrupt
+        with pytest.raises(KeyboardInterrupt):
+            shrink()
+        ctx.synchronize()
+        assert reservation.mapped_bytes == granule
+        (last := reservation.resize(2)[1, :1]).fill(7)
+        assert last.download() == 7
+
+
+def test_ctrl_c_while_a_mapping_is_unmapped_lets_its_addresses_be_freed(spy):
+    with rawcuda.Context(driver=spy) as ctx:
+        granule = virtual.granularity(ctx.device)
+        with virtual.released(ctx.device, virtual.create(ctx.device, granule)) as handle:
+            mapping = virtual.Mapping(ctx.device, handle, granule, granule)
+
+        def interrupt():
+            del spy.hooks["cuMemUnmap"]
+            raise KeyboardInterrupt
+
+        spy.hooks["cuMemUnmap"] = interrupt
+        with pytest.raises(KeyboardInterrupt):
+            mapping.unmap()
+        mapping.close()
+        assert spy.calls[-1] == "cuMemAddressFree"

@@ -98,7 +98,7 @@ class GrowingRange:
 
     def _map_up_to(self, end: int) -> None:
         ends = self._ends
-        count, first = len(ends), ends[-1]
+        count, first = len(ends) - 1, ends[-1]
         try:
             while (start := ends[-1]) < end:
                 nbytes = min(end - start, max(start, _MAX_UNSPLIT_GRANULES * self._granule))
@@ -112,9 +112,7 @@ class GrowingRange:
                         self._cu, "cuMemSetAccess", (self.address + first, end - first, grant, 1), status
                     )
         except BaseException:
-            while len(ends) > count:
-                stop = ends.pop()
-                self._cu.unchecked.cuMemUnmap(self.address + ends[-1], stop - ends[-1])
+            self._abandon_after(count)
             raise
 
     def _map_new_memory(self, address: int, nbytes: int) -> None:
@@ -150,5 +148,15 @@ class GrowingRange:
             start, stop = self._ends[count], self._ends[-1]
             try:
                 self._cu.cuMemUnmap(self.address + start, stop - start)
+            except BaseException:  # Ctrl-C may have come before the call or after it.
+                self._abandon_after(count)
+                raise
             finally:
                 del self._ends[count + 1 :], self._leases[count:]
+
+    def _abandon_after(self, count: int) -> None:
+        """Unmap all but the first `count` mappings, when it is not known which of them exist."""
+        ends = self._ends
+        while len(ends) > count + 1:
+            stop = ends.pop()
+            self._cu.unchecked.cuMemUnmap(self.address + ends[-1], stop - ends[-1])

@@ -98,7 +98,11 @@ class Mapping:
         """Unmap the memory, but keep its addresses reserved."""
         nbytes, self.nbytes = self.nbytes, 0
         if nbytes:
-            self._cu.cuMemUnmap(self.address, nbytes)
+            try:
+                self._cu.cuMemUnmap(self.address, nbytes)
+            except BaseException:  # Ctrl-C may have come before the call. The addresses are still ours.
+                self._cu.unchecked.cuMemUnmap(self.address, nbytes)
+                raise
 
     def close(self) -> None:
         self.unmap()
