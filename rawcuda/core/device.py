@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import ctypes
-import operator
 from collections.abc import Mapping
 from functools import cached_property, partial
 
 from rawcuda import raw
 from rawcuda.core.attributes import Attributes
+from rawcuda.core.types.numbers import as_integer
 from rawcuda.errors import ArgumentError
 from rawcuda.text import counted
 
@@ -19,12 +19,11 @@ class Device:
     def __init__(self, ordinal: int = 0, *, driver: str | raw.Driver | None = None) -> None:
         self._cu = raw.load(driver)
         count = _device_count(self._cu)
-        try:
-            self.ordinal = range(count).index(operator.index(ordinal))
-        except (TypeError, ValueError):
+        if (number := as_integer(ordinal)) is None or not 0 <= number < count:
             raise ArgumentError(
                 f"there is no device {ordinal!r}: the driver has {counted(count, 'device')}, from 0"
-            ) from None
+            )
+        self.ordinal = number
         self._cu.cuDeviceGet(handle := raw.CUdevice(), self.ordinal)
         self.handle = handle.value
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import operator
 import weakref
 from collections.abc import Callable
 from functools import partial
@@ -23,6 +22,7 @@ from rawcuda.core.memory.growing_range import GrowingRange
 from rawcuda.core.memory.source import MemorySource
 from rawcuda.core.types.conversion import pointer_advice
 from rawcuda.core.types.layout import Layout, checked_size
+from rawcuda.core.types.numbers import as_integer
 from rawcuda.errors import ArgumentError, CudaError, OutOfMemoryError, reworded
 from rawcuda.text import counted, describe
 
@@ -185,10 +185,8 @@ class Reservation(Closeable[_Reserved]):
 
     def _layout_of(self, rows: int) -> Layout:
         shape, strides, dtype, order, _ = largest = self._largest
-        try:
-            count = operator.index(rows)
-        except TypeError:
-            raise ArgumentError(f"resize takes a number of rows, got {describe(rows)}") from None
+        if (count := as_integer(rows)) is None:
+            raise ArgumentError(f"resize takes a number of rows, got {describe(rows)}")
         if not 0 <= count <= shape[0]:
             raise ArgumentError(
                 f"a reservation for {largest} has 0 to {shape[0]:,} rows, got {describe(count)}"

@@ -6,12 +6,9 @@ The driver refuses a bad map with a bare CUDA_ERROR_INVALID_VALUE, so each of it
 from __future__ import annotations
 
 import math
-import operator
 from collections.abc import Iterator, Mapping
 from ctypes import c_uint32, c_uint64
 from typing import Any, NamedTuple
-
-import numpy as np
 
 from rawcuda import raw
 from rawcuda.core.interop.kernel_argument import KernelArgument, PackedArgument, ParameterSlot
@@ -22,7 +19,7 @@ from rawcuda.core.memory.allocation import Allocation
 from rawcuda.core.types.choices import check_choice
 from rawcuda.core.types.dtypes import dtype_name
 from rawcuda.core.types.layout import Layout, Region, ShapeLike
-from rawcuda.core.types.numbers import ConversionError
+from rawcuda.core.types.numbers import ConversionError, checked_integers
 from rawcuda.errors import ArgumentError, DriverError
 from rawcuda.text import counted, show_number
 
@@ -138,8 +135,9 @@ def read_tiling(box: ShapeLike, steps: ShapeLike | None, **choices: Any) -> Tili
     """Check the types of what a user gave to `Buffer.tensor_map`."""
     for name, value in choices.items():
         check_choice(name, value, _CHOICES[name])
-    lengths = _integers("box", box)
-    return Tiling(lengths, (1,) * len(lengths) if steps is None else _integers("steps", steps), **choices)
+    lengths = checked_integers("box", box)
+    strides = (1,) * len(lengths) if steps is None else checked_integers("steps", steps)
+    return Tiling(lengths, strides, **choices)
 
 
 def violations(region: Region, tiling: Tiling, max_box_bytes: int) -> Iterator[str]:
@@ -221,10 +219,3 @@ def _require_support(state: ContextState) -> None:
     raise DriverError(
         f"tensor maps need compute capability 9.0 or later, and {device.name} has {major}.{minor}"
     )
-
-
-def _integers(name: str, values: Any) -> tuple[int, ...]:
-    try:
-        return tuple(map(operator.index, values if np.iterable(values) else [values]))
-    except TypeError:
-        raise ArgumentError(f"{name} is an integer or a sequence of them, got {values!r:.60}") from None

@@ -167,7 +167,7 @@ def _check_arguments(
             )
         try:
             is_in_range = not hasattr(value, "__index__") or operator.index(value) in allowed
-        except TypeError:  # It is an array, which ctypes will refuse.
+        except (RuntimeError, TypeError):  # It is an array, which ctypes will refuse.
             continue
         if not is_in_range:
             raise ArgumentError(

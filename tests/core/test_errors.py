@@ -65,12 +65,22 @@ CALLS = [
 
 @only_cpu
 def test_no_odd_argument_gets_another_librarys_exception(ctx):
+    assert_only_our_errors(ctx, ODD_VALUES)
+
+
+@only_cpu
+def test_a_tensor_with_no_data_gets_none_of_pytorchs_exceptions(ctx):
+    torch = pytest.importorskip("torch")
+    assert_only_our_errors(ctx, [torch.empty(shape, dtype=torch.int64, device="meta") for shape in [(), 2]])
+
+
+def assert_only_our_errors(ctx, values):
     names = {"ctx": ctx, "x": ctx.alloc(3, np.float32), "ByInterface": ByInterface}
     names["g"] = ctx.load(f"{HEADER}.visible .global .align 8 .u64 g;".encode()).globals["g"]
     names["k"] = kernel_of(ctx, "k")
     leaks = {}
     for call in CALLS:
-        for index, value in enumerate(ODD_VALUES):
+        for index, value in enumerate(values):
             try:
                 eval(call, globals(), names | {"v": value})
             except rawcuda.Error:

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeAlias
 import numpy as np
 
 from rawcuda.core.types.dtypes import DType, device_dtype, dtype_from_text, dtype_name, dtype_to_text
+from rawcuda.core.types.numbers import checked_integers
 from rawcuda.errors import ArgumentError, BoundsError
 from rawcuda.text import counted
 
@@ -149,7 +150,7 @@ class Layout(NamedTuple):
             if isinstance(index, slice):
                 try:
                     chosen = range(length)[index]
-                except (TypeError, ValueError) as error:
+                except (RuntimeError, TypeError, ValueError) as error:
                     raise ArgumentError(f"cannot slice {self} with {index}: {error}") from None
                 offset += chosen.start * stride if chosen else 0
                 shape.append(len(chosen))
@@ -183,7 +184,7 @@ class Layout(NamedTuple):
         )
         try:
             model = np.reshape(model, shape, copy=False)
-        except (TypeError, ValueError) as error:
+        except (RuntimeError, TypeError, ValueError) as error:
             reason = "its strides do not allow that without a copy" if "copy" in str(error) else error
             raise ArgumentError(f"cannot reshape {self} to {shape!r:.60}: {reason}") from None
         return self._replace(order="C")._with_axes(model.shape, model.strides)
@@ -293,10 +294,7 @@ def checked_size(layout: Layout) -> int:
 
 def _lengths(shape: Any) -> tuple[int, ...]:
     """Check a shape that a user gave, and return it as a tuple of ints."""
-    try:
-        lengths = tuple(map(operator.index, shape if np.iterable(shape) else [shape]))
-    except TypeError:
-        raise ArgumentError(f"a shape is an integer or a sequence of them, got {shape!r:.60}") from None
+    lengths = checked_integers("a shape", shape)
     if len(lengths) > MAX_AXES:
         raise ArgumentError(f"a shape has at most {MAX_AXES} axes, as in NumPy; got {len(lengths):,}")
     if any(length >> 63 > 0 for length in lengths):

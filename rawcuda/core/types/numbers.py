@@ -8,7 +8,7 @@ import operator
 import struct
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -54,6 +54,14 @@ def as_integer(value: Any) -> int | None:
         return operator.index(value)
     except (RuntimeError, TypeError):  # PyTorch raises the first for a tensor that has no data.
         return None
+
+
+def checked_integers(name: str, values: Any) -> tuple[int, ...]:
+    """Return one integer, or a sequence of them, as a tuple of ints. `name` starts the error's message."""
+    numbers = tuple(map(as_integer, values if np.iterable(values) else [values]))
+    if None in numbers:
+        raise ArgumentError(f"{name} is an integer or a sequence of them, got {values!r:.60}")
+    return cast("tuple[int, ...]", numbers)
 
 
 def as_real(value: object) -> Any:
