@@ -40,8 +40,8 @@ def reader(declaration: Declaration, *, is_bare: bool = False) -> Callable[[Sequ
         for number, (convert, argument) in enumerate(zip(converters, arguments, strict=False), 1):
             try:
                 values.append(convert(argument))
-            except TypeError as error:
-                raise ctypes.ArgumentError(f"argument {number}: TypeError: {error}") from None
+            except Exception as error:
+                raise ctypes.ArgumentError(f"argument {number}: {type(error).__name__}: {error}") from None
         return values
 
     return read

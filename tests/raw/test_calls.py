@@ -56,6 +56,16 @@ def test_one_kind_of_handle_does_not_pass_for_another(cu):
         cu.cuCtxSetCurrent(raw.CUstream(1))
 
 
+def test_an_argument_whose_conversion_fails_is_refused_with_the_reason(cu):
+    class Unconvertible:
+        @property
+        def _as_parameter_(self):
+            raise RuntimeError("it has no data")
+
+    with refused(rawcuda.ArgumentError, "argument 2: RuntimeError: it has no data"):
+        cu.cuDeviceGet(raw.CUdevice(), Unconvertible())
+
+
 def test_the_first_mistakes_are_explained(cu):
     in_child("""
         cu = raw.load()
