@@ -18,7 +18,7 @@ from rawcuda.core.memory.pool_resource import PooledAllocation, PoolResource
 from rawcuda.core.ordering.streams import BorrowedStream, StreamLike, resolve_stream
 from rawcuda.core.transfer.host_source import convert_in_order
 from rawcuda.core.transfer.upload import filled, host_content
-from rawcuda.core.types.layout import Layout, ShapeLike, checked_size
+from rawcuda.core.types.layout import Layout, ShapeLike, checked_size, packer_for
 from rawcuda.core.types.numbers import as_integer
 from rawcuda.errors import ArgumentError, DriverError
 
@@ -35,16 +35,16 @@ _BLOCK_ALIGNMENT = 256  # Every block is aligned at least this well.
 class _Element:
     """What a pool has worked out for one dtype, and for the shapes that were last used with it."""
 
-    __slots__ = ("_blocks", "_layout", "plans", "type_key")
+    __slots__ = ("_blocks", "_pack", "plans", "type_key")
 
     def __init__(self, blocks: PoolBlocks, dtype: DTypeLike) -> None:
-        self._blocks, self._layout = blocks, Layout.packed((), dtype)
-        self.type_key = type_key_for(blocks.state, _BLOCK_ALIGNMENT, self._layout.dtype, is_addressable=True)
+        self._blocks, self._pack = blocks, packer_for(dtype)
+        element = Layout.packed((), dtype).dtype
+        self.type_key = type_key_for(blocks.state, _BLOCK_ALIGNMENT, element, is_addressable=True)
         self.plans: dict[Any, _Plan] = {}
 
     def new_plan(self, shape: Any) -> _Plan:
-        layout, plans = self._layout.repeated(shape), self.plans
-        nbytes = layout.shape[0] * layout.strides[0] if layout.shape else layout.nbytes
+        (layout, nbytes), plans = self._pack(shape), self.plans
         try:
             plan = layout, nbytes, self._blocks.free_lists[size_class(nbytes)]
         except IndexError:

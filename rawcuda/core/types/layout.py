@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import lru_cache
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeAlias
 
@@ -72,24 +72,6 @@ class Layout(NamedTuple):
         """Return the layout as plain values. IPC handles and pickled keeper references store this list."""
         rows = self.rows and tuple(self.rows)
         return [self.shape, self.strides, dtype_to_text(self.dtype), self.order, rows]
-
-    def repeated(self, shape: Any) -> Layout:
-        """Return a layout in C order in which each element is laid out as this one is.
-
-        A pool calls this for every new shape, so the usual shapes skip the general checks.
-        """
-        step = self.dtype.itemsize
-        if not self.shape and type(shape) is int and 0 <= shape < 1 << 63:
-            return tuple.__new__(Layout, ((shape,), (step,), self.dtype, "C", None))
-        if not self.shape and type(shape) is tuple and len(shape) <= MAX_AXES:
-            strides: tuple[int, ...] = ()
-            for length in reversed(shape):
-                if type(length) is not int or not 0 <= length < 1 << 63:
-                    break
-                strides, step = (step, *strides), step * length
-            else:
-                return tuple.__new__(Layout, (shape, strides, self.dtype, "C", None))
-        return Layout.packed(_lengths(shape) + self.shape, self.dtype)
 
     def with_pitch(self, pitch: int) -> Layout:
         """Return this layout with its rows `pitch` bytes apart."""
@@ -290,6 +272,33 @@ def checked_size(layout: Layout) -> int:
     if (nbytes := layout.nbytes) >> 63:
         raise ArgumentError(f"{layout} needs more bytes than an address can count")
     return nbytes
+
+
+def packer_for(dtype: DTypeLike) -> Callable[[Any], tuple[Layout, int]]:
+    """Return a function that gives the layout in C order of `dtype` in any shape, and its size in bytes.
+
+    A pool calls that function for every new shape, so the usual shapes skip the general checks.
+    """
+    element = device_dtype(dtype)
+    itemsize, is_scalar, new = element.itemsize, not element.shape, tuple.__new__
+    unit_strides = (itemsize,)
+
+    def pack(shape: Any) -> tuple[Layout, int]:
+        if is_scalar and type(shape) is int and 0 <= shape < 1 << 63:
+            return new(Layout, ((shape,), unit_strides, element, "C", None)), shape * itemsize
+        if is_scalar and type(shape) is tuple and len(shape) <= MAX_AXES:
+            strides: tuple[int, ...] = ()
+            step = itemsize
+            for length in shape[::-1]:
+                if type(length) is not int or not 0 <= length < 1 << 63:
+                    break
+                strides, step = (step,) + strides, step * length  # noqa: RUF005 (This is the faster form.)
+            else:
+                return new(Layout, (shape, strides, element, "C", None)), step
+        layout = Layout.packed(shape, element)
+        return layout, layout.nbytes
+
+    return pack
 
 
 def _lengths(shape: Any) -> tuple[int, ...]:
