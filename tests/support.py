@@ -5,6 +5,7 @@ import os
 import shutil
 import subprocess
 import sys
+import sysconfig
 import textwrap
 import threading
 import time
@@ -33,6 +34,9 @@ AT_FULL_SIZE = bool(os.environ.get("RAWCUDA_TEST_AT_FULL_SIZE"))
 only_at_full_size = pytest.mark.skipif(not AT_FULL_SIZE, reason="needs RAWCUDA_TEST_AT_FULL_SIZE=1")
 
 only_linux = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")
+
+IS_FREE_THREADED = bool(sysconfig.get_config_var("Py_GIL_DISABLED"))
+needs_prompt_frees = pytest.mark.skipif(IS_FREE_THREADED, reason="free-threaded Python frees this later")
 
 
 @cache

@@ -5,7 +5,7 @@ import re
 import pytest
 
 from rawcuda import cli
-from tests.support import ROOT, in_child, only_cpu
+from tests.support import ROOT, in_child, needs_package, only_cpu
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
@@ -19,9 +19,14 @@ def pattern_of(quotation):
     return ".*".join(re.escape(part.strip()) for part in " ".join(quotation.split()).split("…"))
 
 
-@pytest.mark.parametrize(
-    "page", [page for page in PAGES if "```python" in page.read_text()], ids=lambda page: page.stem
-)
+def runnable_pages():
+    for page in PAGES:
+        if code := "".join(blocks("python", page.read_text())):
+            marks = [needs_package("cuda-bindings")] if ".compile(" in code else []
+            yield pytest.param(page, id=page.stem, marks=marks)
+
+
+@pytest.mark.parametrize("page", list(runnable_pages()))
 def test_the_code_on_a_page_runs(cu, page):
     code = "".join(blocks("python", page.read_text()))
     printed = in_child(f"ctx = rawcuda.Context()\n{code}")
@@ -47,6 +52,7 @@ def test_a_classic_mistake_gets_the_message_shown(cu, section):
 
 
 @only_cpu
+@needs_package("cuda-bindings")
 @pytest.mark.parametrize("title", ["Debugging a kernel", "Trying out an idea"])
 def test_a_job_of_the_tutorial_runs_alone_and_gets_the_errors_shown(cu, title):
     introduction, *jobs = (ROOT / "docs/tutorial.md").read_text().split("\n## ")

@@ -6,7 +6,16 @@ import pytest
 
 import rawcuda
 from rawcuda import raw
-from tests.support import current_context, in_child, in_thread, is_allocated, load, once, refused
+from tests.support import (
+    current_context,
+    in_child,
+    in_thread,
+    is_allocated,
+    load,
+    needs_prompt_frees,
+    once,
+    refused,
+)
 
 
 def test_devices_and_their_attributes(ctx):
@@ -141,6 +150,7 @@ def test_resident_takes_only_its_own_contexts_objects(ctx, other_ctx):
         ctx.resident["a"] = other_ctx.alloc(1, np.int8)
 
 
+@needs_prompt_frees
 def test_threads_that_race_to_make_contexts_share_one_state(cu):
     in_child("""
         from concurrent.futures import ThreadPoolExecutor

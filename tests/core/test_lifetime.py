@@ -17,6 +17,7 @@ from tests.support import (
     in_thread,
     is_allocated,
     load,
+    needs_prompt_frees,
     once,
     only_cpu,
     only_gpu,
@@ -65,6 +66,7 @@ def test_closing_a_context_closes_what_was_made_through_it(cu, kind):
         use(child)
 
 
+@needs_prompt_frees
 def test_children_keep_their_parents_alive_and_no_longer(spy):
     def make():
         ctx = rawcuda.Context.create(driver=spy)

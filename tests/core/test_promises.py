@@ -12,7 +12,7 @@ import pytest
 import rawcuda
 from rawcuda.cpu import CpuDriver
 from tests.core.stand_ins import ByInterface
-from tests.support import HEADER, ROOT, ctrl_c_can_land, load, once, refused
+from tests.support import HEADER, ROOT, ctrl_c_can_land, load, needs_prompt_frees, once, refused
 
 ONES = np.ones(32, np.float32)
 POINTERS = f"{HEADER}.visible .global .align 8 .u64 p;\n.visible .entry nothing() {{ ret; }}".encode()
@@ -216,6 +216,7 @@ def test_ctrl_c_at_the_end_of_a_capture_ends_it():
         assert x.download()[0] == 1
 
 
+@needs_prompt_frees
 @pytest.mark.parametrize("accelerator", ["0", "1"])
 @pytest.mark.parametrize("is_prepared", [False, True])
 def test_a_module_that_is_dropped_is_unloaded_without_a_garbage_collection(

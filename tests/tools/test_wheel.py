@@ -5,13 +5,11 @@ from pathlib import Path
 
 import pytest
 
-from tests.support import ROOT, needs_package, needs_program, python
+from tests.support import IS_FREE_THREADED, ROOT, needs_package, needs_program, python
 
 EXTENSIONS = "rawcuda/core/launch/_accelerator", "rawcuda/debug/libraries/history/_relay."
 # Debian's Python has no headers without python3-dev, and a free-threaded Python has no limited API.
-CAN_BUILD_EXTENSIONS = Path(
-    sysconfig.get_path("include"), "Python.h"
-).exists() and not sysconfig.get_config_var("Py_GIL_DISABLED")
+CAN_BUILD_EXTENSIONS = Path(sysconfig.get_path("include"), "Python.h").exists() and not IS_FREE_THREADED
 
 
 @needs_package("setuptools")

@@ -1,4 +1,4 @@
-"""Subscribes to CUPTI's callbacks, and sends each call to the history. It was tested with CUPTI 13.0."""
+"""Subscribes to CUPTI's callbacks, and sends each call to the history. It was tested with 13.0 and 13.5."""
 
 from __future__ import annotations
 
