@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as npst
 
 import rawcuda
-from rawcuda.core.types.layout import Layout
+from rawcuda.core.types.layout import Layout, packer_for
 from tests.support import refused
 
 
@@ -75,3 +75,11 @@ def test_bad_indices(key, kind, message):
 def test_bad_shapes_and_dtypes(arguments, message):
     with refused(rawcuda.ArgumentError, message):
         Layout.packed(*arguments)
+
+
+@given(
+    st.integers(0, 9) | npst.array_shapes(min_dims=0, min_side=0, max_side=5),
+    st.sampled_from(["u1", "f8", "i2,f4", "(2,3)f4"]),
+)
+def test_a_pools_quick_layout_is_the_general_one(shape, dtype):
+    assert packer_for(dtype)(shape) == (Layout.packed(shape, dtype), np.empty(shape, dtype).nbytes)
