@@ -10,13 +10,15 @@ from rawcuda import raw
 from tests.support import refused
 
 HOST, NOWHERE = raw.CU_DEVICE_CPU, raw.CU_DEVICE_INVALID
+MAX_PAGE_BYTES = 1 << 16
 
 
 @pytest.fixture
 def managed(ctx):
     if not ctx.device.attributes["concurrent_managed_access"]:
         pytest.skip("needs concurrent managed access")
-    return ctx.alloc_managed((4, 1 << 16), np.uint8)
+    # A smaller buffer can share pages, and so advice, with other tests' buffers.
+    return ctx.alloc_managed((4, 1 << 19), np.uint8)
 
 
 def advice_on(ctx, buffer):
@@ -46,7 +48,8 @@ def test_each_option_is_set_kept_and_cleared(ctx, managed):
 def test_a_view_advises_only_its_own_pages(ctx, managed):
     managed[1:3].advise(read_mostly=True)
     managed[:0].advise(read_mostly=True)
-    assert [advice_on(ctx, managed[row])[0] for row in range(4)] == [0, 1, 1, 0]
+    inner = managed[:, MAX_PAGE_BYTES:-MAX_PAGE_BYTES]  # A page can lie in two rows.
+    assert [advice_on(ctx, inner[row])[0] for row in range(4)] == [0, 1, 1, 0]
 
 
 def test_advice_does_not_spoil_a_capture(ctx, managed):
