@@ -363,9 +363,8 @@ def test_it_works_in_debug_mode(debugged, granule):
 
 
 @pytest.mark.parametrize("is_unmapped", [False, True], ids=["before the call", "after it"])
-def test_ctrl_c_while_rows_are_unmapped_leaves_no_mapping_behind(spy, cu, is_unmapped):
+def test_ctrl_c_while_rows_are_unmapped_leaves_no_mapping_behind(spy, cu, granule, is_unmapped):
     with rawcuda.Context(driver=spy) as ctx:
-        granule = virtual.granularity(ctx.device)
         reservation = ctx.reserve((2, granule // 4), np.int32)
         address = reservation.resize(1).address
         reservation.resize(2)
@@ -389,9 +388,8 @@ def test_ctrl_c_while_rows_are_unmapped_leaves_no_mapping_behind(spy, cu, is_unm
         assert last.download() == 7
 
 
-def test_ctrl_c_while_a_mapping_is_unmapped_lets_its_addresses_be_freed(spy):
+def test_ctrl_c_while_a_mapping_is_unmapped_lets_its_addresses_be_freed(spy, granule):
     with rawcuda.Context(driver=spy) as ctx:
-        granule = virtual.granularity(ctx.device)
         with virtual.released(ctx.device, virtual.create(ctx.device, granule)) as handle:
             mapping = virtual.Mapping(ctx.device, handle, granule, granule)
 
